@@ -1,0 +1,63 @@
+"""From a capture's tables to its summary."""
+
+from __future__ import annotations
+
+import re
+
+from stepsight.analysis.copies import copy_figures
+from stepsight.analysis.intervals import covering, length, overlap
+from stepsight.analysis.kernels import kernel_rows
+from stepsight.analysis.phases import phase_figures
+from stepsight.analysis.steps import Scope, find_scope
+from stepsight.analysis.tensor import tensor_figures
+from stepsight.analysis.units import duration, ms, pct
+from stepsight.errors import StepsightError
+from stepsight.readers.tables import Capture
+from stepsight.summary import Gpu, Source, Summary
+
+
+def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None) -> Summary:
+    if capture.launch_calls and capture.kernels.empty and capture.graphs.empty:
+        raise StepsightError(
+            f"the host made {capture.launch_calls} launches, but no kernel was recorded. This happens when the driver "
+            "is newer than the profiler, under WSL, or when the profiler collects counters instead of a timeline. "
+            "Record again with a current profiler and no other attached. " + " ".join(capture.diagnostics[:4])
+        )
+    notes = list(capture.notes)
+    scope = find_scope(capture, whole, step_range, notes)
+    has_gpu = any(len(rows) for rows in capture.work)
+    summary = Summary(
+        source=Source(capture.tool, file),
+        window_ms=ms(length(scope.window)),
+        steps=scope.steps,
+        phases=phase_figures(scope, has_gpu, notes),
+        notes=notes,
+    )
+    if not has_gpu:
+        notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
+        return summary
+    devices = _devices(scope.counted) or _devices(capture)
+    summary.gpu = _gpu_figures(capture, scope, devices)
+    summary.kernel_rows = kernel_rows(capture, scope.counted.kernels, notes)
+    summary.tensor = tensor_figures(capture, scope, devices, summary.kernel_rows, notes)
+    summary.copies = copy_figures(capture, scope, devices, notes)
+    return summary
+
+
+def _devices(capture: Capture) -> list[int]:
+    return sorted({int(device) for rows in capture.work for device in rows["device"].unique()})
+
+
+def _gpu_figures(capture: Capture, scope: Scope, devices: list[int]) -> Gpu:
+    # Work that was launched before the steps doesn't count as theirs, but the device isn't idle while it runs.
+    busy = sum(
+        overlap(covering(*(rows[rows["device"] == device] for rows in capture.work)), scope.window)
+        for device in devices
+    )
+    return Gpu(
+        kernel_count=len(scope.counted.kernels),
+        kernel_ms=ms(duration(scope.counted.kernels)),
+        graph_ms=ms(duration(scope.counted.graphs)),
+        busy_pct=pct(busy, length(scope.window) * len(devices)),
+        devices=[capture.devices[each].name if each in capture.devices else f"GPU {each}" for each in devices],
+    )

@@ -1,0 +1,42 @@
+"""What copies cost."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from stepsight.analysis.intervals import covering, length, overlap
+from stepsight.analysis.steps import Scope
+from stepsight.analysis.units import duration, ms, pct
+from stepsight.readers.tables import UNKNOWN, Capture
+from stepsight.summary import Copies, Transfers
+
+
+def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list[str]) -> Copies:
+    copies = scope.counted.copies
+    crossing = copies[copies["direction"].isin(["h2d", "d2h"])]
+    exposed = 0
+    for device, own in crossing.groupby("device"):
+        copying = covering(own)
+        # Any kernel hides a copy, whoever launched it.
+        computing = covering(*(rows[rows["device"] == device] for rows in (capture.kernels, capture.graphs)))
+        exposed += length(copying) - overlap(copying, computing)
+    if (copies["bytes"] == UNKNOWN).any() or (crossing["pageable"] == UNKNOWN).any():
+        notes.append("The capture lacks the size or the kind of host memory of some copies, so those totals are null.")
+    return Copies(
+        h2d=_transfers(copies[copies["direction"] == "h2d"]),
+        d2h=_transfers(copies[copies["direction"] == "d2h"]),
+        d2d=_transfers(copies[copies["direction"] == "d2d"].assign(pageable=0)),
+        exposed_ms=ms(exposed),
+        overhead_pct=pct(exposed, length(scope.window) * len(devices)),
+    )
+
+
+def _transfers(copies: pd.DataFrame) -> Transfers:
+    time = duration(copies)
+    figures = Transfers(count=len(copies), ms=ms(time))
+    if not (copies["bytes"] == UNKNOWN).any():
+        figures.bytes = int(copies["bytes"].sum())
+        figures.gb_per_s = round(figures.bytes / time, 4) if time else None
+        if not (copies["pageable"] == UNKNOWN).any():
+            figures.pageable_bytes = int(copies.loc[copies["pageable"] == 1, "bytes"].sum())
+    return figures

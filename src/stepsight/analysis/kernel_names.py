@@ -1,0 +1,93 @@
+"""What a kernel's name says: whether it uses tensor cores, and how to shorten it."""
+
+from __future__ import annotations
+
+import re
+
+# The first rule that matches decides. A rule reads the function's qualified name ("function") or that with its
+# template arguments ("instance"), never the parameter types, which name libraries that the kernel may not use.
+_RULES: tuple[tuple[bool | None, str, str], ...] = (
+    # torch's generic wrappers, whatever the operator in their template arguments is called.
+    (False, "function", r"^at::.*(elementwise|reduce|multi_tensor_apply)_kernel"),
+    # Helpers that carry the name of the matrix kernel which they serve.
+    (False, "instance", r"split_?k_?reduce|reduce_?split_?k|execute_split_k_kernel"),
+    (False, "function", r"init_device_workspace|compute\w*offsets|dot_do_o|convert_d[qk]|clear_dkv|splitkv_combine"),
+    (False, "instance", r"flashattn\w*(preprocess|postprocess|combine)|prepare_varlen"),
+    # The instruction, where the name gives it: plain fused multiply-add, or a matrix instruction or its shape.
+    (False, "instance", r"_[fdh]fma(_|\b)|simt"),
+    (True, "instance", r"tensor_?op|tensor\d+x\d+x\d+|(?<![a-z])(w|g|wg|h|i|q|u|tc)mma|mma_atom|tcgen05|mfma"),
+    (True, "instance", r"(?<![a-z0-9])[hsidcz](884|1688|16816|8816|16832|16864|161616)(?!\d)"),
+    # Families that are built on matrix instructions alone.
+    (True, "function", r"^nvjet_|^sm(9\d|1\d\d)a?_xmma_\w*(gemm|fprop|dgrad|wgrad)|^cutlass3x_sm\d+\w*gemm"),
+    (True, "function", r"^(bmm|gemm)_\w+_m\d+x\d+x\d+_\w*sm1\d\d|^cijk_\w+_mi\d+x\d+|\bmarlin(_\w+)?::marlin$"),
+    (True, "function", r"flash_(fwd|bwd)\w*_kernel|^fmha_?(v2|sm\d+)|sdpa_sm\d+_flash_[fb]prop|deep_gemm::\w*gemm"),
+    (True, "instance", r"flashattn(fwd|bwd)sm\d+|mainloopsm(90|100|120)\w*tma"),
+    # Memory-efficient attention: half precision from Volta on, and fp32 (as three TF32 products) from Ampere on.
+    (True, "function", r"^fmha_cutlass[fb]_(b?f16\w*_sm(7\d|8\d)|f32\w*_sm8\d)"),
+    (False, "function", r"^fmha_cutlass[fb]_\w*_sm[5-7]\d"),
+    # Matrix and convolution kernels that run on the ordinary cores.
+    (False, "function", r"(?<![a-z])[sdcz]gemm|_scudnn|gemv|gemmk1|gemmsn|(dgrad|wgrad\w*)_engine|\bdot_kernel"),
+    (False, "function", r"winograd\w*(data|filter|delta|output|tiles)|fft[123]d|_fft\b|depthwise|shmem_tiling|_c1_k1"),
+    # Any other matrix, convolution or attention work could go either way.
+    (None, "function", r"gemm(?!a)|matmul|(?<![a-z])(x?mma|b?mm(?![a-z]))|conv(?!ert)"),
+    (None, "function", r"attention|attn|fmha|rnn|lstm|gru|cutlass"),
+    # Libraries and operations with no matrix product in them.
+    (False, "function", r"^at::|^c10d?::|\bcub::|\bthrust::|\brocprim::|^nccl|^cunn_|^cudnn::(bn_|ops::|pooling)"),
+    (False, "function", r"(elementwise|reduce|norm|scal|embedding|cache\w*)_kernel|softmax_warp|multi_tensor_apply"),
+    (False, "function", r"nchwtonhwc|nhwctonchw|addpadding|tensortransform|transpose_read|im2col|col2im"),
+    (False, "function", r"split_embedding_|^epilogue::impl::|\bbatchnorm_|layer_norm_\w*kernel"),
+)
+_COMPILED = [(verdict, part, re.compile(pattern, re.IGNORECASE)) for verdict, part, pattern in _RULES]
+# A bare identifier is a vendor's kernel or a Triton one. Triton's are named by people, or after the operators fused
+# into them, whatever instructions were emitted.
+_VENDOR = re.compile(
+    r"_Z|nvjet_|sm\d+a?_|(maxwell|pascal|volta|turing|ampere|hopper)_|cudnn_|cutlass|nccl|Cijk_|fmha(_cutlass|_v2|Sm)"
+    r"|(bmm|gemm)_\w+_sm1\d\d|(conv|dgrad|wgrad)2d_(c1_k1|shmem_tiling)"
+)
+
+_MAX_SHORT = 80
+_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply_kernel|^(device_)?kernel\d?$", re.I)
+_OPERATION = re.compile(r"\b\w*(?:[fF]unctor\w*|_kernel_cuda|_cuda_out|KernelImpl|_kernel_impl|_kernel|Ops)\b")
+_WRAPPERS = re.compile(r"gpu_(index_)?kernel|^[AB]?(Un|Bin)aryFunctor|^BinaryOp\w+Functor")
+
+
+def uses_tensor_cores(name: str) -> bool | None:
+    """True or False where the name settles it, and None where it doesn't."""
+    if name.isidentifier() and not _VENDOR.match(name):
+        return None
+    function, arguments = _split(name)
+    parts = {"function": function, "instance": function + arguments}
+    return next((verdict for verdict, part, rule in _COMPILED if rule.search(parts[part])), None)
+
+
+def short_name(name: str) -> str:
+    """The function alone, with the operation where the function is only a generic wrapper."""
+    function, arguments = _split(name)
+    scope, _, short = function.rpartition("::")
+    if _GENERIC.search(short):
+        named = re.match(r"<(?:\w+::)*(cutlass\w+)>", arguments)
+        operation = next((word for word in _OPERATION.findall(arguments) if not _WRAPPERS.search(word)), None)
+        if named:
+            short = named[1]
+        elif operation:
+            short = f"{short.removesuffix('_kernel')}<{operation}>"
+        elif scope and not scope.startswith("at::"):
+            short = f"{scope.rpartition('::')[2]}::{short}"
+    short = short or name
+    return short if len(short) <= _MAX_SHORT else short[: _MAX_SHORT - 3] + "..."
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A demangled name's qualified function and its template arguments, without return type and parameters."""
+    name = name.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    name = re.sub(r"^std::enable_if<.*?>::type |^void ", "", name)
+    function = re.split(r"[<(]", name, maxsplit=1)[0]
+    rest = name[len(function) :]
+    if not rest.startswith("<"):
+        return function, ""
+    depth = 0
+    for bracket in re.finditer(r"[<>]", rest):
+        depth += 1 if bracket[0] == "<" else -1
+        if not depth:
+            return function, rest[: bracket.end()]
+    return function, rest

@@ -1,0 +1,67 @@
+"""The kernel table: one row per full name, longest first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import prod
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from stepsight.analysis.kernel_names import short_name, uses_tensor_cores
+from stepsight.analysis.occupancy import theoretical_occupancy
+from stepsight.analysis.tensor import activity_by_kernel
+from stepsight.analysis.units import ms
+from stepsight.readers.tables import BLOCK, GRID, Capture
+from stepsight.summary import Kernel
+
+# Kernels with no matrix work read up to 6% on the tensor pipes, so a low reading proves nothing either way.
+CLEARLY_ACTIVE_PCT = 15
+
+
+class _Shape(NamedTuple):
+    """The launches of one kernel that share a configuration."""
+
+    time: int
+    launches: int
+    grid: list[int]
+    block: list[int]
+    occupancy: float | None
+
+
+def kernel_rows(capture: Capture, counted: pd.DataFrame, notes: list[str]) -> list[Kernel]:
+    keys = ["name", "device", "registers", "shared_bytes", *GRID, *BLOCK]
+    timed = counted.assign(time=counted["end"] - counted["start"])
+    totals: Any = timed.groupby(keys)["time"].agg(["sum", "size"]).reset_index()
+    shapes = defaultdict(list)
+    for name, device, registers, shared_bytes, *sizes, time, launches in totals.itertuples(index=False):
+        grid, block = sizes[:3], sizes[3:]
+        occupancy = theoretical_occupancy(capture.devices.get(device), prod(block), registers, shared_bytes)
+        shapes[name].append(_Shape(time, launches, grid, block, occupancy))
+    activity = activity_by_kernel(capture, counted)
+    rows = [_row(name, own, activity.get(name)) for name, own in shapes.items()]
+    if len(capture.samples) and len(activity) < len(rows):
+        notes.append("A kernel has its own tensor activity only if it ran alone for a whole counter sample.")
+    if any(row.theoretical_occupancy_pct is None for row in rows):
+        notes.append("Occupancy is null where the capture lacks the GPU's limits or a kernel's launch configuration.")
+    return sorted(rows, key=lambda row: (-row.ms, row.name))
+
+
+def _row(name: str, shapes: list[_Shape], active_pct: float | None) -> Kernel:
+    time = sum(shape.time for shape in shapes)
+    main = max(shapes, key=lambda shape: shape.time)
+    tensor_core = uses_tensor_cores(name)
+    if tensor_core is None and (active_pct or 0) >= CLEARLY_ACTIVE_PCT:
+        tensor_core = True
+    weighted = [shape.occupancy * shape.time for shape in shapes if shape.occupancy is not None]
+    return Kernel(
+        name=name,
+        short_name=short_name(name),
+        count=sum(shape.launches for shape in shapes),
+        ms=ms(time),
+        tensor_core=tensor_core,
+        tensor_active_pct=active_pct,
+        grid=main.grid if min(main.grid) > 0 else None,
+        block=main.block if min(main.block) > 0 else None,
+        theoretical_occupancy_pct=round(sum(weighted) / time, 4) if time and len(weighted) == len(shapes) else None,
+    )

@@ -1,0 +1,182 @@
+"""Which ranges of a capture are its steps, which GPU work they launched, and the window that they span."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stepsight import markers
+from stepsight.analysis.intervals import Intervals, contains, covering, length, union
+from stepsight.analysis.units import ms, pct
+from stepsight.errors import StepsightError
+from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture
+from stepsight.summary import Steps
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Scope:
+    """The part of a capture that a summary describes."""
+
+    counted: Capture  # Only the GPU work that counts, and only the ranges that can be phases.
+    window: Intervals
+    host: dict[int, Intervals]  # For each process, the time in which its ranges count.
+    steps: Steps
+
+
+def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
+    ranges = capture.ranges.sort_values(["start", "end"], ascending=[True, False])
+    is_mark = ranges["own"] & _matches(ranges, lambda name: name.startswith(markers.MARK_PREFIX))
+    marks, ranges = ranges[is_mark], ranges[~is_mark]
+    candidates = _step_ranges(ranges, pattern, notes)
+    capture = replace(capture, ranges=ranges.drop(candidates.index))
+    steps = candidates[_in_windows(candidates, marks) & ~_holding(candidates, marks, markers.VOID)]
+    cut = _holding(steps, marks, markers.CUT)
+    if not cut.all():
+        steps = steps[~cut]
+    elif len(steps):
+        notes.append("No step ran to its end, so the times per step are too low.")
+    if steps.empty and not any(len(rows) for rows in capture.work):
+        raise StepsightError(
+            "it holds no whole step and no CUDA activity. Check that the job used the GPU while it was recorded, "
+            "and that CUDA tracing was on (nsys: --trace=cuda,nvtx; torch: ProfilerActivity.CUDA). "
+            + " ".join(capture.diagnostics[:4])
+        )
+    if whole or steps.empty:
+        why = "Steps were ignored on request" if whole else "No whole step is marked (see --step-range)"
+        notes.append(f"{why}, so the figures are totals over the whole capture.")
+        return _everything(capture, steps)
+
+    host = _by_process(steps)
+    kernels, copies, memsets, graphs = (rows[launched_in(rows, host)] for rows in capture.work)
+    counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs)
+    if strangers := int((~capture.kernels["process"].isin(host)).sum()):
+        notes.append(f"{strangers} kernels of processes outside these steps are left out; --whole counts them.")
+    if len(host) > 1:
+        notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
+    window = _window(steps, marks, counted)
+    return Scope(counted, window, host, _step_figures(steps, marks, window, notes))
+
+
+def launched_in(work: pd.DataFrame, spans: dict[int, Intervals]) -> NDArray[np.bool_]:
+    """Match by process and time. Matching by thread would lose the backward pass, which autograd's thread launches."""
+    inside = np.zeros(len(work), dtype=bool)
+    for process, intervals in spans.items():
+        inside |= (work["process"].to_numpy() == process) & contains(intervals, work["launched"])
+    return inside
+
+
+def _by_process(ranges: pd.DataFrame) -> dict[int, Intervals]:
+    return {int(process): covering(ranges[ranges["process"] == process]) for process in ranges["process"].unique()}
+
+
+def _matches(ranges: pd.DataFrame, test: Callable[[str], object]) -> pd.Series[bool]:
+    return ranges["name"].isin([name for name in ranges["name"].unique() if test(name)])
+
+
+def _step_ranges(ranges: pd.DataFrame, pattern: re.Pattern[str] | None, notes: list[str]) -> pd.DataFrame:
+    named_step = ranges[ranges["name"] == markers.STEP]
+    torch_steps = ranges[_matches(ranges, re.compile(r"ProfilerStep#\d{1,18}").fullmatch)]
+    torch_steps = torch_steps.assign(number=[int(name.partition("#")[2]) for name in torch_steps["name"]])
+    for found in (named_step[named_step["own"] & (named_step["number"] != UNKNOWN)], torch_steps, named_step):
+        if len(found):
+            if pattern:
+                notes.append("--step-range was not used, since the capture marks its own steps.")
+            return _outermost(found)
+    if pattern is None:
+        return named_step
+    found = ranges[_matches(ranges, pattern.search)]
+    if found.empty:
+        common = ", ".join(repr(name) for name in ranges["name"].value_counts().index[:8])
+        raise StepsightError(f"no range matches --step-range {pattern.pattern!r}. Its ranges: {common or 'none'}.")
+    return _outermost(found)
+
+
+def _outermost(ranges: pd.DataFrame) -> pd.DataFrame:
+    reach = ranges.groupby("process")["end"].cummax().groupby(ranges["process"]).shift(fill_value=BEFORE_CAPTURE)
+    return ranges[ranges["end"] > reach]
+
+
+def _window_marks(marks: pd.DataFrame) -> pd.DataFrame:
+    return marks[_matches(marks, lambda name: name.partition(" ")[0] == markers.WINDOW)]
+
+
+def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame) -> NDArray[np.bool_]:
+    """nsys stops a few steps late and records every rank, so the window's own marks pick its steps."""
+    opens = _window_marks(marks)
+    if opens.empty:
+        return np.ones(len(steps), dtype=bool)
+    edges = pd.concat([opens.assign(opened=True), marks[marks["name"] == markers.WINDOW_END].assign(opened=False)])
+    last = pd.merge_asof(steps, edges.sort_values("start")[["start", "process", "opened"]], on="start", by="process")
+    return last["opened"].eq(True).to_numpy(dtype=bool)
+
+
+def _holding(steps: pd.DataFrame, marks: pd.DataFrame, name: str) -> NDArray[np.bool_]:
+    found = marks.loc[marks["name"] == name, ["start", "process"]]
+    after = pd.merge_asof(steps, found.assign(mark=found["start"]), on="start", by="process", direction="forward")
+    return (after["mark"] <= after["end"]).to_numpy(dtype=bool)
+
+
+def _window(steps: pd.DataFrame, marks: pd.DataFrame, counted: Capture) -> Intervals:
+    """Each unbroken run of steps spans from its first step's start to the end of the last work that it launched."""
+    work = pd.concat([rows[["process", "launched", "end"]] for rows in counted.work])
+    breaks = marks[marks["name"].isin([markers.PAUSE, markers.WINDOW_END])]
+    spans = []
+    for process, own in steps.groupby("process"):
+        times = breaks.loc[breaks["process"] == process, "start"].to_numpy()
+        runs = own.groupby(np.searchsorted(times, own["start"], side="right")).agg({"start": "min", "end": "max"})
+        launched = work[work["process"] == process]
+        gpu_end = launched["end"].groupby(np.searchsorted(runs["start"], launched["launched"], side="right") - 1).max()
+        ends = runs["end"].to_numpy().copy()
+        ends[gpu_end.index] = np.maximum(ends[gpu_end.index], gpu_end.to_numpy())
+        spans.append(runs.assign(end=ends))
+    return covering(*spans)
+
+
+def _everything(capture: Capture, steps: pd.DataFrame) -> Scope:
+    work = pd.concat([rows[["launched", "start", "end"]] for rows in capture.work])
+    times = (steps[["start", "end"]] if work.empty else work).to_numpy().ravel()
+    window = union([times[times != BEFORE_CAPTURE].min()], [times.max()])
+    return Scope(capture, window, dict.fromkeys(map(int, capture.ranges["process"].unique()), window), Steps())
+
+
+def _step_figures(steps: pd.DataFrame, marks: pd.DataFrame, window: Intervals, notes: list[str]) -> Steps:
+    count = int(steps["process"].value_counts().max())
+    first = int(steps["number"].iloc[0])
+    opens = _window_marks(marks)
+    facts = markers.window_facts(opens["name"].iloc[0]) if len(opens) else {}
+    figures = Steps(
+        first=None if first == UNKNOWN else first,
+        count=count,
+        mean_ms=ms(length(window) / count),
+        baseline_ms=_fact(facts, "baseline_ms", float),
+        paused_ms=ms((window[1:, 0] - window[:-1, 1]).sum()),
+        stage=facts.get("stage"),
+        global_step=_fact(facts, "global_step", int),
+    )
+    if figures.first is None:
+        notes.append("The step ranges carry no numbers, so the first step's number is unknown.")
+    if len(opens) > 1:
+        notes.append(f"The capture holds {len(opens)} windows, which are counted together.")
+    if figures.paused_ms:
+        notes.append(f"{figures.paused_ms:.1f} ms between steps (validation, an epoch's end or a pause) is left out.")
+    if figures.baseline_ms:
+        figures.slowdown_pct = pct(length(window) / count / 1e6 - figures.baseline_ms, figures.baseline_ms)
+    else:
+        why = "Too few steps ran before the window to time" if len(opens) else "The capture does not record"
+        notes.append(f"{why} an unprofiled step, so the profiler's own slowdown is unknown.")
+    return figures
+
+
+def _fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | None:
+    try:
+        return kind(facts[key])
+    except (KeyError, ValueError):
+        return None

@@ -1,0 +1,85 @@
+"""Tensor-core use: activity from sampled counters, and time from what is known of each kernel."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from stepsight.analysis.intervals import contains, intersect, length, union
+from stepsight.analysis.steps import Scope
+from stepsight.analysis.units import duration, ms, pct
+from stepsight.readers.tables import Capture
+from stepsight.summary import Kernel, Tensor
+
+MIN_COVERAGE = 0.8  # Of the window, by samples.
+_CLOCK_SKEW = 0.2  # Of a sample's period: how far the sampler's clock and the trace's may disagree.
+
+
+def tensor_figures(
+    capture: Capture, scope: Scope, devices: list[int], kernels: list[Kernel], notes: list[str]
+) -> Tensor:
+    opaque = ms(duration(scope.counted.graphs))
+    total = sum(kernel.ms for kernel in kernels) + opaque
+    active = _window_activity(capture, scope, devices, notes)
+    if opaque:
+        notes.append(
+            "CUDA graphs were traced as wholes, so their time counts as busy and as unknown. "
+            "Record with --cuda-graph-trace=node, as `stepsight run` does, to see their kernels."
+        )
+    if not total:
+        notes.append("No kernel was launched in these steps, so there is no tensor-core share.")
+    return Tensor(
+        kernel_time_pct=pct(sum(kernel.ms for kernel in kernels if kernel.tensor_core), total),
+        unknown_time_pct=pct(sum(kernel.ms for kernel in kernels if kernel.tensor_core is None) + opaque, total),
+        active_pct=active,
+        evidence="names" if active is None else "sampled",
+    )
+
+
+def activity_by_kernel(capture: Capture, counted: pd.DataFrame) -> dict[str, float]:
+    """Mean tensor activity over the samples that a kernel had to itself. Short kernels have none."""
+    found = []
+    for device, own in counted.groupby("device"):
+        samples = _samples(capture, device)
+        if samples.empty:
+            continue
+        slack = ((samples["end"] - samples["start"]) * _CLOCK_SKEW).astype("int64")
+        start, end = (samples["start"] - slack).to_numpy(), (samples["end"] + slack).to_numpy()
+        running = pd.concat(
+            [rows.loc[rows["device"] == device, ["start", "end"]] for rows in (capture.kernels, capture.graphs)]
+        )
+        touching = np.searchsorted(np.sort(running["start"]), end) - np.searchsorted(
+            np.sort(running["end"]), start, "right"
+        )
+        own = own.sort_values("start")
+        latest = np.searchsorted(own["start"], start, "right") - 1
+        alone = (touching == 1) & (latest >= 0) & (own["end"].to_numpy()[latest] >= end)
+        found.append(samples[alone].assign(name=own["name"].to_numpy()[latest[alone]]))
+    if not found:
+        return {}
+    means = pd.concat(found).groupby("name")["tensor_pct"].mean()
+    return {str(name): round(float(mean), 4) for name, mean in means.items()}
+
+
+def _samples(capture: Capture, device: object) -> pd.DataFrame:
+    """A device's samples. Each covers one period from its timestamp on."""
+    samples = capture.samples[capture.samples["device"] == device].sort_values("start")
+    if len(samples) < 2:
+        return samples.iloc[:0].assign(end=0)
+    return samples.assign(end=samples["start"] + int(np.median(np.diff(samples["start"]))))
+
+
+def _window_activity(capture: Capture, scope: Scope, devices: list[int], notes: list[str]) -> float | None:
+    if capture.samples.empty:
+        notes.append("Tensor activity needs sampled GPU counters, which `stepsight run` records where it is permitted.")
+        return None
+    means = []
+    for device in devices:
+        samples = _samples(capture, device)
+        covered = length(intersect(union(samples["start"], samples["end"]), scope.window))
+        inside = samples[contains(scope.window, (samples["start"] + samples["end"]) // 2)]
+        if inside.empty or covered < MIN_COVERAGE * length(scope.window):
+            notes.append(f"Sampled counters cover too little of the window on GPU {device} to give tensor activity.")
+            return None
+        means.append(inside["tensor_pct"].mean())
+    return round(float(np.mean(means)), 4) if means else None

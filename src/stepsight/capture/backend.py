@@ -1,0 +1,30 @@
+"""What records a window."""
+
+from __future__ import annotations
+
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Recorded:
+    file: Path
+    notes: list[str] = field(default_factory=list)
+    writer: subprocess.Popen[bytes] | None = None  # Still writing the file; its stdout closes when it is done.
+
+
+class Backend:
+    """One instance records one window."""
+
+    makes_file = True
+    sees_gpu = True
+
+    def start(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def set_paused(self, paused: bool) -> None:
+        """A hint that what follows belongs to no step, and need not be recorded."""
+
+    def stop(self) -> Recorded | None:
+        raise NotImplementedError

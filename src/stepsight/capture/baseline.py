@@ -1,0 +1,54 @@
+"""The unprofiled step time, from CUDA events, so that it follows the GPU without waiting for it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from stepsight.capture import device
+
+
+@dataclass
+class _Run:
+    """Consecutive steps, on one GPU's clock or, with no GPU, the host's."""
+
+    gpu: int | None
+    start: Any
+    end: Any = None
+    steps: int = 0
+
+
+def _now(gpu: int | None) -> Any:
+    if gpu is None:
+        return time.perf_counter()
+    event = device.cuda().Event(enable_timing=True)
+    event.record(device.cuda().current_stream(gpu))
+    return event
+
+
+class Baseline:
+    def __init__(self) -> None:
+        self._runs: list[_Run] = []
+        self._current: _Run | None = None
+
+    def begin_step(self) -> None:
+        if self._current is None:
+            gpu = next(iter(device.in_use()), None)
+            self._current = _Run(gpu, _now(gpu))
+            self._runs.append(self._current)
+
+    def end_step(self) -> None:
+        if self._current is not None:
+            self._current.end = _now(self._current.gpu)
+            self._current.steps += 1
+
+    def pause(self) -> None:
+        self._current = None
+
+    def take_ms(self) -> float | None:
+        """The mean step time since the last call. The device must have been synchronized."""
+        runs = [run for run in self._runs if run.steps]
+        self._runs, self._current = [], None
+        total = sum((run.end - run.start) * 1e3 if run.gpu is None else run.start.elapsed_time(run.end) for run in runs)
+        return round(total / sum(run.steps for run in runs), 4) if runs else None

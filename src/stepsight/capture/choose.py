@@ -1,0 +1,41 @@
+"""Choosing the back end. CUPTI takes one subscriber at a time, so whoever is already attached decides."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Callable
+
+from stepsight.capture.backend import Backend
+from stepsight.capture.external import ExternalBackend, tool_attached
+from stepsight.capture.host_clock import HostClockBackend
+from stepsight.capture.nsys import NsysBackend, NsysSession
+from stepsight.capture.torch_profiler import TorchBackend, torch_profiler_in_use
+from stepsight.messages import Warner
+from stepsight.settings import launch_details
+
+_COMMANDS = {
+    "nsys": "stepsight run --",
+    "ncu": "ncu --profile-from-start off --clock-control none -o stepsight-window",
+}
+
+
+def choose_backend(torch_reserved: bool, give_way: Callable[[], None], warner: Warner) -> Backend:
+    """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own."""
+    if session := launch_details().get("session"):
+        return NsysBackend(NsysSession(**session), warner)
+    if tool_attached():
+        return ExternalBackend(warner)
+    if "torch" not in sys.modules:
+        return HostClockBackend("The job has not loaded torch; use `stepsight run` to see its GPU work.")
+    if torch_reserved or torch_profiler_in_use():
+        why = "The job runs a torch profiler of its own, and only one can run at a time, so GPU work was not recorded."
+        warner.warn(why)
+        return HostClockBackend(why)
+    return TorchBackend(give_way)
+
+
+def advise_on_tool(tool: str | None, warner: Warner) -> None:
+    if tool in _COMMANDS and not tool_attached():
+        command = f"{_COMMANDS[tool]} {shlex.join(sys.orig_argv)}"
+        warner.warn(f"{tool} has to start the job, so torch.profiler records instead. For {tool}, run:\n  {command}")

@@ -1,0 +1,87 @@
+"""One window, from its start to its file."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+from stepsight import markers
+from stepsight.capture import device, ranges
+from stepsight.capture.backend import Backend, Recorded
+from stepsight.errors import StepsightError
+
+
+class Recording:
+    active: ClassVar[Recording | None] = None  # A process records one window at a time.
+
+    def __init__(self, backend: Backend, steps: range, out_dir: Path, **facts: object) -> None:
+        """Start recording. The device must have been synchronized."""
+        self.steps = steps
+        self.whole_steps = self.cut_steps = 0
+        self.paused_at: float | None = None
+        self.notes: list[str] = []
+        self.backend = backend
+        name = "-".join(str(part) for part in (time.strftime("%Y%m%d-%H%M%S"), facts["stage"]) if part)
+        self._folder = _new_folder(out_dir, f"{name}-step{steps.start:06}") if backend.makes_file else out_dir
+        try:
+            backend.start(self._folder)
+        except BaseException:
+            if backend.makes_file:
+                with suppress(OSError):
+                    self._folder.rmdir()
+            raise
+        Recording.active = self
+        ranges.mark(markers.window_mark(**facts))
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.whole_steps or self.cut_steps)
+
+    def pause(self) -> None:
+        if self.paused_at is None:
+            self.paused_at = time.monotonic()
+            ranges.mark(markers.PAUSE)
+            device.synchronize()
+            self.backend.set_paused(True)
+
+    def resume(self) -> None:
+        """The pause's own GPU work must not hold up the next step."""
+        if self.paused_at is not None:
+            self.paused_at = None
+            device.synchronize()
+            self.backend.set_paused(False)
+
+    def stop(self) -> Recorded | None:
+        """Stop recording. A window with no step in it leaves nothing."""
+        Recording.active = None
+        with suppress(Exception):  # After a CUDA fault, what was recorded is still worth keeping.
+            self.resume()
+            ranges.mark(markers.WINDOW_END)
+            device.synchronize()
+        recorded = self.backend.stop()
+        if recorded is None:
+            return None
+        if not self.has_steps:
+            if recorded.writer is not None:
+                recorded.writer.communicate(timeout=60)
+            shutil.rmtree(self._folder)
+            return None
+        recorded.notes += self.notes
+        return recorded
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise StepsightError(f"{parent} can't be written to: {error.strerror}. Choose another out_dir.") from None
+    return folder

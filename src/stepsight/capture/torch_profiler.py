@@ -1,0 +1,92 @@
+"""torch.profiler, inside the job."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from stepsight.capture import device, ranges
+from stepsight.capture.backend import Backend, Recorded
+
+
+def torch_profiler_in_use() -> bool:
+    import torch
+
+    if torch.autograd._profiler_enabled() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
+        return True
+    # One that is warming up holds CUPTI already, and sets no flag.
+    kind, warming = torch.profiler.profile, torch.profiler.ProfilerAction.WARMUP
+    return any(
+        type(each) is kind and getattr(each, "current_action", None) == warming for each in gc.get_referrers(kind)
+    )
+
+
+class TorchBackend(Backend):
+    def __init__(self, give_way: Callable[[], None]) -> None:
+        import torch
+
+        self._torch = torch
+        self._give_way = give_way
+        self._gpu = next(iter(device.in_use()), None)
+        kinds = torch.profiler.ProfilerActivity
+        self._activities = [kinds.CPU] if self._gpu is None else [kinds.CPU, kinds.CUDA]
+        self._open: dict[int, Any] = {}
+        self._paused = False
+
+    def start(self, folder: Path) -> None:
+        self._file = folder / "capture.pt.trace.json"
+        with warnings.catch_warnings(), self._on_job_gpu():
+            warnings.simplefilter("ignore")
+            self._profile = self._torch.profiler.profile(activities=self._activities)
+            self._profile.start()
+        ranges.recorder = self._begin
+
+        # Starting a second torch profiler raises in the job, so this one stops first. They all pass through here.
+        session = self._torch.autograd.profiler.profile
+        self._prepare = prepare = session._prepare_trace
+
+        def give_way_first(*args: Any, **kwargs: Any) -> Any:
+            self._give_way()
+            return prepare(*args, **kwargs)
+
+        session._prepare_trace = give_way_first
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self._paused and hasattr(self._profile, "toggle_collection_dynamic"):
+            self._profile.toggle_collection_dynamic(not paused, self._activities)
+            self._paused = paused
+
+    def stop(self) -> Recorded:
+        ranges.recorder = None
+        self._torch.autograd.profiler.profile._prepare_trace = self._prepare
+        with warnings.catch_warnings(), self._on_job_gpu():
+            warnings.simplefilter("ignore")
+            try:
+                self.set_paused(False)
+                # A range that outlived this profiler would write into freed memory if it closed under the next one.
+                for key in reversed(list(self._open)):
+                    self._end(key)
+            finally:
+                self._profile.stop()
+            self._profile.export_chrome_trace(str(self._file))
+        del self._profile
+        late = self._gpu is None and device.cuda() is not None
+        return Recorded(self._file, ["CUDA started inside the window, too late to be traced: raise skip."] * late)
+
+    def _on_job_gpu(self) -> Any:
+        """torch synchronizes the current GPU, which would put a context on GPU 0 if the job uses another."""
+        return nullcontext() if self._gpu is None else device.cuda().device(self._gpu)
+
+    def _begin(self, label: str) -> ranges.Closer:
+        function = self._torch.profiler.record_function(label)
+        function.__enter__()
+        self._open[id(function)] = function
+        return lambda: self._end(id(function))
+
+    def _end(self, key: int) -> None:
+        if (function := self._open.pop(key, None)) is not None:
+            function.__exit__(None, None, None)

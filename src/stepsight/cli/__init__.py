@@ -1,0 +1,45 @@
+"""The `stepsight` command. Each module imports its work only when it runs, so that start-up stays quick."""
+
+from __future__ import annotations
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from stepsight.cli.doctor import doctor
+from stepsight.cli.run import run
+from stepsight.cli.summarize import summarize
+from stepsight.errors import StepsightError
+from stepsight.messages import say
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(summarize)
+app.command()(doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"stepsight {version('stepsight')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """See where a GPU step's time goes: tensor-core use, copy overhead and phases."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="stepsight")
+    except StepsightError as error:
+        say(str(error).strip())
+        sys.exit(2)

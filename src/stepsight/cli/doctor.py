@@ -1,0 +1,25 @@
+"""`stepsight doctor`."""
+
+from __future__ import annotations
+
+import textwrap
+
+import typer
+
+
+def doctor() -> None:
+    """Check the GPU, the tools and the tracker. Exits with 1 if something that is installed doesn't work."""
+    from stepsight.doctor import run_checks
+
+    failed = False
+    for check in run_checks():
+        failed |= check.status == "fail"
+        _show(f"{check.status:<6}{check.name:<14}", check.found)
+        if check.remedy:
+            _show(" " * 20, f"Remedy: {check.remedy}")
+    raise typer.Exit(int(failed))
+
+
+def _show(label: str, text: str) -> None:
+    lines = textwrap.wrap(text, 90, break_long_words=False, break_on_hyphens=False)
+    print(label + ("\n" + " " * len(label)).join(lines), flush=True)

@@ -1,0 +1,64 @@
+"""`stepsight summarize`."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stepsight.errors import StepsightError
+from stepsight.messages import say
+
+if TYPE_CHECKING:
+    from stepsight.summary import Summary
+
+
+def summarize(
+    file: Annotated[Path, typer.Argument(help="An .nsys-rep, .sqlite, torch trace, summary.json or window folder.")],
+    json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the summary as a page.")] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Count everything, not only the steps.")] = False,
+    step_range: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="The ranges that are steps, where the file marks none.")
+    ] = None,
+    wandb: Annotated[
+        str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
+    ] = None,
+    upload_raw: Annotated[
+        bool, typer.Option("--upload-raw", help="With --wandb, send FILE too. Your own nsys reports hold secrets.")
+    ] = False,
+) -> None:
+    """Summarize a capture."""
+    from stepsight import api
+
+    summary = api.summarize(file, whole=whole, step_range=step_range)
+    if json:
+        sys.stdout.buffer.write(summary.to_json().encode())
+    else:
+        print(summary)
+    sys.stdout.flush()
+    if html is not None:
+        _write_page(summary, html, file)
+    if wandb is not None:
+        _log(summary, wandb, [file] if upload_raw and file.is_file() and file.name != "summary.json" else [])
+
+
+def _write_page(summary: Summary, page: Path, source: Path) -> None:
+    if page.exists() and source.exists() and page.samefile(source):
+        raise StepsightError(f"{page}: the page would overwrite the capture. Give --html another name.")
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(summary.to_html(), "utf-8")
+    except OSError as error:
+        raise StepsightError(f"{page}: {error.strerror}. Give --html a file that can be written.") from None
+
+
+def _log(summary: Summary, run_path: str, raw: list[Path]) -> None:
+    from stepsight.trackers.wandb_finished import log_to_finished_run
+
+    with tempfile.TemporaryDirectory(prefix="stepsight-") as folder, redirect_stdout(sys.stderr):
+        say(log_to_finished_run(run_path, summary, summary.save(Path(folder)) + raw))

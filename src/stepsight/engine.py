@@ -1,0 +1,273 @@
+"""The one step and window state machine. Front ends only tell it where steps and phases begin and end."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec
+
+from stepsight import markers
+from stepsight.capture import device, ranges
+from stepsight.capture.baseline import Baseline
+from stepsight.capture.choose import advise_on_tool, choose_backend
+from stepsight.capture.recording import Recording
+from stepsight.capture.sigterm import SigtermGuard
+from stepsight.messages import Warner, say
+from stepsight.results import ANALYSIS_TIMEOUT_S, Results
+from stepsight.settings import DEFAULT_OUT_DIR, Settings
+from stepsight.trackers import Trackers
+from stepsight.window import Schedule
+
+HURRIED_WAIT_S = 20  # For the analysis, when the job has been told to stop.
+MAX_PAUSE_S = 30
+
+_P = ParamSpec("_P")
+
+
+def _harmless(method: Callable[Concatenate[Engine, _P], None]) -> Callable[Concatenate[Engine, _P], None]:
+    """A fault in profiling becomes a warning, and a SIGTERM waits until the call is over."""
+
+    @functools.wraps(method)
+    def guarded(self: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        sigterm = self._sigterm
+        nested, sigterm.busy = sigterm.busy, True
+        try:
+            method(self, *args, **kwargs)
+        except Exception as error:
+            self.warner.failed("profile a step", error)
+        finally:
+            sigterm.busy = nested
+            if sigterm.received and not nested:
+                sigterm.finish()
+
+    return guarded
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        stage: str | None = None,
+        rank: int | None = None,
+        loggers: Sequence[Any] = (),
+        key_prefix: str = "stepsight",
+        torch_reserved: bool = False,
+    ) -> None:
+        """`torch_reserved` says that the job has a torch profiler of its own, running or not."""
+        self.warner = Warner()
+        self._settings = settings
+        self._out_dir = settings.out_dir or Path(DEFAULT_OUT_DIR).absolute()
+        self._schedule = Schedule(settings.skip, settings.count, settings.every)
+        self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
+        self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner)
+        self.results = Results(self._trackers.find, settings.upload_raw, self.warner)
+        self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
+        self._baseline = Baseline()
+        self._baseline_ms: float | None = None
+
+        self.next_number = 0
+        self.phase: str | None = None
+        self._step: ranges.Range | None = None
+        self._phase: ranges.Range | None = None
+        self._pid: int | None = None  # Set from the first step until `close`.
+        self._first_number: int | None = None
+        self._recording: Recording | None = None
+        self._tried: range | None = None  # The latest window, recorded or not.
+        self._owes_explanation = True
+
+    @property
+    def in_step(self) -> bool:
+        return self._step is not None
+
+    @_harmless
+    def begin_step(self, number: int | None = None, global_step: int | None = None) -> None:
+        """`global_step` is the step's place on the tracker's axis, where that is not its number."""
+        if self._step is not None or device.capturing_graph():  # A step that is being captured doesn't run.
+            return
+        if number is not None:
+            self.next_number = number
+        number = self.next_number
+        if self._pid is None:
+            self._begin_run(number)
+        if not self._rank:
+            self._follow_schedule(number, number if global_step is None else global_step)
+        self._step = ranges.begin(markers.STEP, number)
+
+    @_harmless
+    def set_phase(self, name: str | None) -> None:
+        """The built-in phases never overlap: each ends the one before."""
+        if self._step is not None and name != self.phase:
+            previous, self._phase, self.phase = self._phase, None, name
+            ranges.end(previous)
+            if name is not None:
+                self._phase = ranges.begin(name)
+
+    @_harmless
+    def end_step(self) -> None:
+        if self._step is None:
+            return
+        self.next_number += 1
+        recording = self._recording
+        last = recording is not None and self.next_number >= recording.steps.stop
+        if recording is None:
+            self._baseline.end_step()
+        else:
+            recording.whole_steps += 1
+            if last and not recording.backend.sees_gpu:
+                device.synchronize()  # Inside the step, or the host's clock would miss the GPU's end.
+        self._end_ranges()
+        if last:
+            self._stop_recording()
+
+    @_harmless
+    def drop_step(self, ran: bool) -> None:
+        """End a step without counting it: one that was cut short (`ran`), or a fetch that found no more batches."""
+        if self._step is not None:
+            self._abandon_step(ran)
+            self.pause()
+
+    @_harmless
+    def pause(self) -> None:
+        """The time until the next step belongs to no step."""
+        self._baseline.pause()
+        if self._recording is None or self._step is not None:
+            return
+        if self.next_number >= self._recording.steps.stop:
+            self._stop_recording()
+        else:
+            self._recording.pause()
+
+    @_harmless
+    def idle(self) -> None:
+        """Called now and then during a pause."""
+        recording = self._recording
+        if recording is None:
+            self._deliver()
+        elif recording.paused_at is not None and time.monotonic() - recording.paused_at > MAX_PAUSE_S:
+            self._stop_recording(f"the job paused for over {MAX_PAUSE_S} s")
+
+    @_harmless
+    def close(self, error: BaseException | None = None, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
+        """Close an open window, and wait for the results. Steps may follow."""
+        if self._pid != os.getpid():
+            if self._first_number is None and not (self._rank or device.global_rank()):
+                self._explain_no_window()
+            return
+        self._pid = None
+        atexit.unregister(self._close_for_good)
+        self._interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
+        if not self._rank:
+            self._explain_no_window()
+        told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
+        self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
+        self._sigterm.remove()
+        if self.results.pending:
+            say(f"the analysis is still running, and will leave its summary under {self._out_dir}.")
+
+    def _begin_run(self, number: int) -> None:
+        self._pid = os.getpid()
+        atexit.register(self._close_for_good)
+        if self._first_number is None:
+            self._first_number = number
+        if self._rank is None:
+            self._rank = device.global_rank()
+        if not self._rank:
+            advise_on_tool(self._settings.tool, self.warner)
+
+    def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
+        if self._pid == os.getpid():
+            self.close(patience_s=patience_s)
+            self._trackers.flush()
+
+    def _follow_schedule(self, number: int, global_step: int) -> None:
+        if self._recording is not None and number not in self._recording.steps:
+            self._stop_recording()
+        if self._recording is not None:
+            self._recording.resume()
+            return
+        if self.results.pending:
+            self._deliver()
+        window = self._schedule.upcoming(number)
+        if window is None or window == self._tried:
+            return
+        if number in window:
+            self._tried = window
+            with self.warner.attempt("record a window"):
+                self._start_recording(window, number, global_step)
+        elif not self.results.pending and number in self._schedule.baseline(window, self._first_number or 0):
+            self._baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
+
+    def _start_recording(self, window: range, number: int, global_step: int) -> None:
+        owed, self._owes_explanation = self._owes_explanation, False
+        if Recording.active is not None:
+            self.warner.warn("another stepsight window is open in this process, so this one is skipped.")
+            return
+        self._trackers.before_run_finishes(self.close)
+        give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
+        backend = choose_backend(self._torch_reserved, give_way, self.warner)
+        device.synchronize()
+        fresh = self._baseline.take_ms()
+        self._baseline_ms = fresh or self._baseline_ms
+        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": self._baseline_ms}
+        self._sigterm.install()
+        self._recording = Recording(backend, range(number, window.stop), self._out_dir, **facts)
+        self._owes_explanation = owed
+        if self._baseline_ms and not fresh:
+            self._recording.notes.append("The windows are close together, so the baseline is an earlier window's.")
+        if number > window.start:
+            self._recording.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
+
+    @_harmless
+    def _interrupt(self, why: str) -> None:
+        if self._step is not None:
+            self._abandon_step(ran=True)
+        self._baseline.pause()
+        if self._recording is not None:
+            self._stop_recording(why)
+
+    def _abandon_step(self, ran: bool) -> None:
+        self.next_number += ran
+        if self._recording is not None:
+            self._recording.cut_steps += ran
+        ranges.mark(markers.CUT if ran else markers.VOID)
+        self._end_ranges()
+
+    def _end_ranges(self) -> None:
+        phase, step = self._phase, self._step
+        self._phase = self._step = self.phase = None
+        ranges.end(phase)
+        ranges.end(step)
+
+    def _stop_recording(self, why: str = "a step was cut short") -> None:
+        recording, self._recording = self._recording, None
+        assert recording is not None
+        if recording.has_steps:
+            self._owes_explanation = False
+        if recording.whole_steps < len(recording.steps):
+            recording.notes.append(f"{recording.whole_steps} of {len(recording.steps)} steps were completed: {why}.")
+        with self.warner.attempt("record a window"):
+            if recorded := recording.stop():
+                self.results.submit(recorded)
+        self._deliver()
+
+    def _deliver(self, patience_s: float = 0) -> None:
+        if self.results.deliver(patience_s):
+            self._baseline.pause()
+        if not self.results.pending:
+            self._sigterm.remove()
+
+    def _explain_no_window(self) -> None:
+        if not self._owes_explanation:
+            return
+        self._owes_explanation = False
+        first, what = self._first_number or 0, self._stage or "the run"
+        if window := self._schedule.upcoming(first):
+            cause = f"ended after {self.next_number} steps, before its window at step {window.start}. Lower skip"
+        else:
+            cause = f"began at step {first}, after its window at step {self._settings.skip}. Raise skip, or set every"
+        self.warner.warn(f"nothing was recorded: {what} {cause}.")

@@ -1,0 +1,66 @@
+"""Linux process chores for the launcher."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """nsys daemonizes its agent. In a container with no init, only an adopter can clear it away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> dict[int, int]:
+    """Collect every child that has ended, and give their exit codes."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return ended
+
+
+def with_argument(text: str) -> list[int]:
+    """The live processes with an argument that ends in this text."""
+    pids = []
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if os.fsencode(text) + b"\0" in file.read_bytes():
+                pids.append(int(file.parent.name))
+    return pids
+
+
+def send(pid: int, number: int) -> bool:
+    """Signal a process, or with a negative pid its group, and say whether it was there."""
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def wait_until(done: Callable[[], object], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while True:
+        reap()
+        if done():
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.05)
+
+
+def inheritable_files() -> list[int]:
+    """The standard streams, and whatever else the shell or scheduler opened for the job."""
+    files = []
+    for fd in sorted(map(int, os.listdir("/proc/self/fd"))):
+        with suppress(OSError):
+            if os.get_inheritable(fd):
+                files.append(fd)
+    return files

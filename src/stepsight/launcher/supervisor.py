@@ -1,0 +1,85 @@
+"""The program that nsys launches, in the job's place. It runs as a bare script, so it imports nothing of stepsight.
+
+A report holds the environment, the command line and the output of whatever nsys launched. So nsys gets only this
+script, and the job's own command, environment and open files come over a socket. The job is its child, and inherits
+nsys's injection. It replies with the job's pid, and later with its exit code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+MAX_FILES = 250  # What one message can carry.
+
+
+def job_environment(own: dict[str, str], given_to_nsys: dict[str, str], from_nsys: dict[str, str]) -> dict[str, str]:
+    added = {name: value for name, value in from_nsys.items() if name not in given_to_nsys}
+    added.pop("LD_LIBRARY_PATH", None)  # nsys adds the system's CUDA folders, which would change what the job loads.
+    if own.get("LD_PRELOAD") and "LD_PRELOAD" in added:
+        added["LD_PRELOAD"] = f"{own['LD_PRELOAD']}:{added['LD_PRELOAD']}"
+    return own | added
+
+
+def _spawn(order: dict[str, Any], received: list[int]) -> int:
+    with open("/proc/self/environ", "rb") as file:  # os.environ has Python's own locale changes.
+        from_nsys = dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            os.set_inheritable(int(name), False)
+    above = max(order["files"], default=0) + 1
+    sources = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above) for fd in received]
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_IGN if number in order["ignored_signals"] else signal.SIG_DFL)
+    try:
+        return os.posix_spawn(
+            order["program"],
+            order["command"],
+            job_environment(order["environment"], order["nsys_environment"], from_nsys),
+            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, order["files"], strict=True)],
+            setpgroup=0,
+            setsigmask=(),
+        )
+    finally:
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for fd in sources + received:
+            os.close(fd)
+
+
+def main(address: str) -> None:
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect("\0" + address)
+        received = socket.recv_fds(link, 1, MAX_FILES)[1]
+        reader = link.makefile("rb")
+        order = json.loads(reader.readline())
+        pid = _spawn(order, received)
+
+        def report_exit() -> None:
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with contextlib.suppress(OSError):
+                link.sendall(b"%d\n" % code)
+
+        waiter = threading.Thread(target=report_exit)
+        with contextlib.suppress(OSError):
+            link.sendall(b"%d\n" % pid)
+        waiter.start()
+        with contextlib.suppress(OSError):
+            reader.read()  # Staying alive keeps the session open for the launcher to finish a window.
+        if waiter.is_alive():  # The launcher was killed outright, and that was meant for the job.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        waiter.join()
+        shutil.rmtree(order["folder"], ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,168 @@
+"""`StepsightCallback`: the front end for `lightning.pytorch` and `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from stepsight.capture import ranges
+from stepsight.engine import Engine
+from stepsight.messages import Warner
+from stepsight.settings import DEFAULT_OUT_DIR, disabled, make_settings
+from stepsight.summary import Summary
+
+
+def _callback_bases() -> list[type]:
+    bases, failure = [], None
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            bases.append(import_module(package).Callback)
+        except Exception as error:  # A broken install of the package that the job doesn't use must not matter.
+            failure = error
+    if not bases:
+        raise ImportError("StepsightCallback needs Lightning: pip install lightning") from failure
+    return list(dict.fromkeys(bases))
+
+
+class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
+    """Records the batches `skip` to `skip + count - 1` of fit, validate, test or predict, and logs their summary.
+
+    The arguments are those of `stepsight.Profiler`. By default the results go to the Trainer's loggers and to any
+    active W&B run, and the files go to `stepsight-out` under the Trainer's `default_root_dir`.
+
+    Attributes:
+        summaries: The windows summarized so far in this process.
+    """
+
+    def __init__(
+        self,
+        skip: int = 20,
+        count: int = 5,
+        *,
+        every: int | None = None,
+        out_dir: str | os.PathLike[str] | None = None,
+        trackers: Iterable[Any] | None = None,
+        tool: str | None = None,
+        upload_raw: bool = False,
+    ) -> None:
+        self._settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw)
+        self.summaries: list[Summary] = []
+        self._warner = Warner()
+        self._has_fitted = False
+        self._engine: Engine | None = None
+        self._steps: Any = None
+        self._validation: ranges.Range | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None, "_steps": None, "_validation": None}
+
+    @property
+    def state_key(self) -> str:
+        # To one package the other's `state_dict` looks like an override, and such callbacks need distinct keys.
+        return f"{type(self).__qualname__}[{self._settings.skip}+{self._settings.count}]"
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "fit")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._start(trainer, "validate")
+        elif self._steps is not None:
+            with self._warner.attempt("mark validation"):
+                self._steps.pause()
+                self._validation = ranges.begin("validation")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start(trainer, "predict")
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._engine is not None and self._validation is not None:
+            self._engine.idle()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._steps is not None:
+            self._steps.pause()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self._finish()
+        self._end_validation()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(exception)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish()
+
+    def _start(self, trainer: Any, stage: str) -> None:
+        if disabled() or self._engine is not None or not self._is_in_charge(trainer):
+            return
+        with self._warner.attempt("attach to the Trainer"):
+            from stepsight.lightning_steps import LightningSteps
+
+            settings, root = self._settings, str(trainer.default_root_dir)
+            if settings.out_dir is None and "://" not in root:
+                settings = replace(settings, out_dir=Path(root, DEFAULT_OUT_DIR).absolute())
+            self._has_fitted |= stage == "fit"
+            engine = Engine(
+                settings,
+                stage=stage,
+                rank=trainer.global_rank,
+                loggers=trainer.loggers,
+                # A test after a fit must not replace the fit's figures.
+                key_prefix=f"stepsight/{stage}" if self._has_fitted and stage != "fit" else "stepsight",
+                torch_reserved=any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__),
+            )
+            engine.results.summaries = self.summaries
+            self._steps, self._engine = LightningSteps(trainer, stage, engine, self), engine
+            batches = trainer.accumulate_grad_batches
+            if stage == "fit" and settings.count % batches and trainer.is_global_zero:
+                self._warner.warn(
+                    f"count={settings.count} is not a multiple of accumulate_grad_batches={batches}, so the "
+                    f"optimizer's share of a step will be off. Use count={settings.count + -settings.count % batches}."
+                )
+
+    def _is_in_charge(self, trainer: Any) -> bool:
+        """One callback marks a Trainer's steps: the script's first, or else the one that the launcher added."""
+        own = [each for each in trainer.callbacks if isinstance(each, StepsightCallback)]
+        chosen = [each for each in own if not isinstance(each, LauncherCallback)]
+        if self in chosen[1:]:
+            self._warner.warn("only a Trainer's first StepsightCallback is used. For more windows, set every.")
+        return self in (chosen or own)[:1]
+
+    def _end_validation(self) -> None:
+        opened, self._validation = self._validation, None
+        with suppress(Exception):
+            ranges.end(opened)
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        engine, steps, self._engine, self._steps = self._engine, self._steps, None, None
+        if engine is None:
+            return
+        self._end_validation()
+        with self._warner.attempt("detach from the Trainer"):
+            steps.remove()
+            if error is None:
+                steps.pause()
+        engine.close(error)
+
+
+class LauncherCallback(StepsightCallback):
+    """What `stepsight run` adds to every Trainer. It stands down where the script has its own."""

@@ -1,0 +1,155 @@
+"""Finding steps and phases in a Lightning loop.
+
+Lightning fetches a batch and copies it to the device before any callback hook runs. The Trainer's profiler is told
+of both, and of every hook, so its `start` and `stop` are tapped. The profiler itself keeps working.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from stepsight.engine import Engine
+from stepsight.messages import Warner
+
+# For each stage: its fetch, its step, and the word in its batch hooks.
+_STAGES = {
+    "fit": ("train_dataloader_next", "training_step", "train"),
+    "validate": ("val_next", "validation_step", "validation"),
+    "test": ("test_next", "test_step", "test"),
+    "predict": ("predict_next", "predict_step", "predict"),
+}
+_MODULE = "[LightningModule]"
+
+_Handlers = dict[str, tuple[str | tuple[str, ...], Callable[[], None]]]
+
+
+class _Tap:
+    """Stands in for one method of the Trainer's profiler. Actions are named `[Source]Class.name`."""
+
+    def __init__(self, profiler: Any, method: str, handlers: _Handlers, warner: Warner) -> None:
+        self._profiler, self._method, self._handlers, self._warner = profiler, method, handlers, warner
+        self._original = getattr(profiler, method)
+        self._was_own = method in vars(profiler)
+        self._names = tuple(handlers)
+        # Under manual optimization, hooks fire inside a compiled training_step.
+        self._dispatch = torch.compiler.disable(self._handle)
+        setattr(profiler, method, self)
+
+    def __call__(self, action_name: str) -> None:
+        self._original(action_name)
+        if action_name.endswith(self._names):
+            self._dispatch(action_name)
+
+    def _handle(self, action: str) -> None:
+        entry = self._handlers.get(action.rpartition(".")[2])
+        if entry is not None and action.startswith(entry[0]):
+            try:
+                entry[1]()
+            except Exception as error:
+                self._warner.failed("follow Lightning's loop", error)
+
+    def remove(self) -> None:
+        if self._was_own:
+            setattr(self._profiler, self._method, self._original)
+        else:
+            delattr(self._profiler, self._method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer, as a spawned loader process may get, carries no tap."""
+        return partial, (self._original,)
+
+
+class LightningSteps:
+    def __init__(self, trainer: Any, stage: str, engine: Engine, callback: object) -> None:
+        self._trainer, self._stage, self._engine, self._callback = trainer, stage, engine, callback
+        self._batch = "none"  # Then "running" from the batch's start hook, and "done" from its end hook.
+        self._optimizing = False
+        self._outer: dict[str, str | None] = {}  # The phase that each phase interrupted.
+        fetch, step, word = _STAGES[stage]
+        starts: _Handlers = {
+            fetch: ("[", self._before_fetch),
+            "batch_to_device": ("[Strategy]", partial(self._enter, "to_device")),
+            f"on_{word}_batch_start": ("[", self._before_batch),
+            step: ("[Strategy]", partial(self._enter, "forward")),
+            "on_after_backward": ("[", self._after_backward),
+            "optimizer_step": ((_MODULE, "optimizer_step"), self._before_optimizer),
+            "on_before_optimizer_step": ("[", partial(engine.set_phase, "optimizer")),
+            "on_predict_epoch_end": ("[", self.pause),
+        }
+        stops: _Handlers = {
+            fetch: ("[", partial(self._leave, "data")),
+            "batch_to_device": ("[Strategy]", partial(self._leave, "to_device")),
+            step: ("[Strategy]", partial(self._leave, "forward")),
+            "on_before_backward": (_MODULE, partial(self._enter, "backward")),
+            "optimizer_step": ((_MODULE, "optimizer_step"), self._after_optimizer),
+            f"on_{word}_batch_end": (_MODULE, self._after_batch),
+        }
+        self._taps = [
+            _Tap(trainer.profiler, "start", starts, engine.warner),
+            _Tap(trainer.profiler, "stop", stops, engine.warner),
+        ]
+
+    def pause(self) -> None:
+        """A step that is still open was skipped by a hook that returned -1, or was a fetch that found no batch."""
+        self._end_finished_step()
+        self._engine.drop_step(ran=self._batch == "running")
+        self._batch = "none"
+        self._engine.pause()
+
+    def remove(self) -> None:
+        for tap in self._taps:
+            tap.remove()
+
+    def _begin_step(self, already_counted: bool = False) -> None:
+        if self._batch == "running":  # The step method takes the loader's iterator, and fetches by itself.
+            return
+        self._end_finished_step()
+        if self._callback not in self._trainer.callbacks:  # A tuner is making trial runs.
+            return
+        loop = self._trainer.fit_loop.epoch_loop
+        # global_step stands still under accumulation. This count of batches doesn't, and it survives a resume.
+        number = loop.batch_progress.total.ready - already_counted if self._stage == "fit" else None
+        self._engine.begin_step(number, global_step=loop._batches_that_stepped)
+
+    def _end_finished_step(self) -> None:
+        if self._batch == "done":
+            self._batch = "none"
+            self._engine.end_step()
+
+    def _before_fetch(self) -> None:
+        self._begin_step()
+        self._enter("data")
+
+    def _before_batch(self) -> None:
+        if not self._engine.in_step or self._batch == "done":
+            self._begin_step(already_counted=True)
+        self._batch = "running"
+
+    def _after_batch(self) -> None:
+        self._batch = "done"
+        if self._stage != "predict":  # Predictions are copied to the host after this hook.
+            self._end_finished_step()
+
+    def _enter(self, phase: str) -> None:
+        self._outer[phase] = self._engine.phase
+        self._engine.set_phase(phase)
+
+    def _leave(self, phase: str) -> None:
+        self._engine.set_phase(self._outer.get(phase))
+
+    def _after_backward(self) -> None:
+        if self._engine.phase == "backward":
+            self._engine.set_phase("optimizer" if self._optimizing else self._outer.get("backward"))
+
+    def _before_optimizer(self) -> None:
+        """The optimizer's closure runs forward and backward, so its own phase begins only after them."""
+        self._optimizing = True
+        self._outer["optimizer"] = self._engine.phase
+
+    def _after_optimizer(self) -> None:
+        self._optimizing = False
+        self._leave("optimizer")

@@ -1,0 +1,1 @@
+"""Showing a summary. `view` chooses the words and figures; `terminal` and `html` lay them out."""

@@ -1,0 +1,107 @@
+"""Recorded windows on their way to a summary: a worker process analyses each, and the job's process logs it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from stepsight.capture.backend import Recorded
+from stepsight.errors import StepsightError
+from stepsight.messages import Warner, say
+from stepsight.summary import PAGE_FILE, SUMMARY_FILE, Summary
+from stepsight.trackers import Tracker
+
+ANALYSIS_TIMEOUT_S = 180
+MAX_WORKERS = 4
+
+_INJECTED = ("LD_PRELOAD", "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH")
+
+
+class _Analysis:
+    def __init__(self, recorded: Recorded) -> None:
+        self.recorded = recorded
+        self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
+        env = {name: value for name, value in os.environ.items() if name not in _INJECTED}
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        env["OMP_NUM_THREADS"] = env["OPENBLAS_NUM_THREADS"] = "1"
+        written = recorded.writer and recorded.writer.stdout
+        self.worker = subprocess.Popen(
+            [sys.executable, "-W", "ignore", "-m", "stepsight.worker", str(recorded.file), *recorded.notes],
+            env=env,
+            stdin=written or subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=self._errors,
+            start_new_session=True,  # Ctrl-C is for the job.
+        )
+        with suppress(AttributeError, OSError):
+            os.setpriority(os.PRIO_PROCESS, self.worker.pid, 10)
+        if written:
+            written.close()
+
+    def result(self) -> Summary:
+        """Call once the worker has ended or its deadline has passed."""
+        late = self.worker.poll() is None
+        for process in (self.worker, self.recorded.writer):
+            if process is not None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0 if late else 5)
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+        with self._errors as errors:
+            errors.seek(0)
+            complaint = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        file = self.recorded.file
+        if file.with_name(SUMMARY_FILE).exists():
+            return Summary.load(file.with_name(SUMMARY_FILE))
+        ending = f"took over {ANALYSIS_TIMEOUT_S} s" if late else f"ended with status {self.worker.returncode}"
+        again = f" To try again: stepsight summarize {shlex.quote(str(file))}" if file.exists() else ""
+        raise StepsightError((complaint or f"The analysis {ending}.") + again)
+
+
+class Results:
+    def __init__(self, find_trackers: Callable[[], list[Tracker]], upload_raw: bool, warner: Warner) -> None:
+        self.summaries: list[Summary] = []
+        self.pending: deque[_Analysis] = deque()
+        self._find_trackers = find_trackers
+        self._upload_raw = upload_raw
+        self._warner = warner
+
+    def submit(self, recorded: Recorded) -> None:
+        while len(self.pending) >= MAX_WORKERS:
+            self._deliver_next(ANALYSIS_TIMEOUT_S)
+        self.pending.append(_Analysis(recorded))
+
+    def deliver(self, patience_s: float = 0) -> bool:
+        """Show and log the finished windows, in order, and say whether there were any."""
+        until, before = time.monotonic() + patience_s, len(self.pending)
+        while self.pending and self._deliver_next(until - time.monotonic()):
+            pass
+        return len(self.pending) < before
+
+    def _deliver_next(self, patience_s: float) -> bool:
+        analysis = self.pending[0]
+        if patience_s > 0:
+            with suppress(subprocess.TimeoutExpired):
+                analysis.worker.wait(min(patience_s, analysis.deadline - time.monotonic()))
+        if analysis.worker.poll() is None and time.monotonic() < analysis.deadline:
+            return False
+        self.pending.popleft()
+        with self._warner.attempt("summarize a window"):
+            summary, capture = analysis.result(), analysis.recorded.file
+            say(f"{summary!r}\n\n  Saved in {capture.parent}")
+            self.summaries.append(summary)
+            files = [capture.with_name(SUMMARY_FILE), capture.with_name(PAGE_FILE)] + [capture] * self._upload_raw
+            for tracker in self._find_trackers():
+                with self._warner.attempt(f"log a window to {tracker}"):
+                    tracker.log(summary, files)
+        return True

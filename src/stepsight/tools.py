@@ -1,0 +1,101 @@
+"""Finding NVIDIA's tools, and running them without showing them the job's secrets."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from stepsight.errors import StepsightError
+
+# nsys copies its environment into every report. Whole names only: a prefix would let NCCL_MY_TOKEN through.
+ALLOWED_VARIABLES = (
+    "CUDA_DEVICE_ORDER",
+    "CUDA_VISIBLE_DEVICES",
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "LD_LIBRARY_PATH",
+    "NSYS_TMPDIR",
+    "PATH",
+    "TMPDIR",
+    "USER",
+)
+
+INSTALL_HINTS = {
+    "nsys": "Install Nsight Systems (Nsight Compute also ships an nsys), or set STEPSIGHT_NSYS to its path.",
+    "ncu": "Install Nsight Compute, or set STEPSIGHT_NCU to its path.",
+}
+LIBDW_HINT = "nsys needs libdw.so.1 to write a report: install libdw1 (Debian, Ubuntu) or elfutils-libs (RHEL)."
+COUNTERS_HINT = (
+    "Counters need root, the SYS_ADMIN capability (docker run --cap-add SYS_ADMIN) or the driver option "
+    "NVreg_RestrictProfilingToAdminUsers=0, and a Turing or later GPU whose counters no other tool holds."
+)
+
+_COMPUTE_FOLDERS = ("/opt/nvidia/nsight-compute/*", "/usr/local/cuda*/nsight-compute*", "{prefix}/nsight-compute*")
+_USUAL_PLACES = {
+    "nsys": (
+        "/usr/local/cuda*/bin/nsys",
+        "/opt/nvidia/nsight-systems*/*/bin/nsys",
+        *(f"{folder}/host/target-linux-*/nsys" for folder in _COMPUTE_FOLDERS),
+    ),
+    "ncu": ("/usr/local/cuda*/bin/ncu", *(f"{folder}/ncu" for folder in _COMPUTE_FOLDERS)),
+}
+
+
+def find_tool(name: str) -> str:
+    """Look in STEPSIGHT_<NAME>, then PATH, then the usual install folders, newest version first."""
+    variable = f"STEPSIGHT_{name.upper()}"
+    if chosen := os.environ.get(variable):
+        if found := shutil.which(os.path.expanduser(chosen)):
+            return os.path.abspath(found)
+        raise StepsightError(f"{variable} is {chosen}, where there is no executable {name}. Correct or unset it.")
+    if found := shutil.which(name):
+        return os.path.abspath(found)
+    prefix = glob.escape(os.environ.get("CONDA_PREFIX", sys.prefix))
+    for pattern in _USUAL_PLACES[name]:
+        paths = [path for path in glob.glob(pattern.format(prefix=prefix)) if os.access(path, os.X_OK)]
+        if paths:
+            return max(paths, key=lambda path: [int(number) for number in re.findall(r"\d+", path)])
+    raise StepsightError(f"{name} was not found. {INSTALL_HINTS[name]}")
+
+
+def tool_environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ}
+
+
+def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Run a short command. Both of its streams come back in `stdout`."""
+    try:
+        return subprocess.run(
+            command,
+            env=tool_environment() if env is None else env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise StepsightError(f"{command[0]} did not answer within {timeout:g} s.") from None
+    except OSError as error:
+        raise StepsightError(f"{command[0]} could not be run: {error.strerror}.") from None
+
+
+def gist(output: str) -> str:
+    """A tool's complaint as one sentence, without its progress bars and usage text."""
+    noise = ("usage:", "Try '", "See the user guide", "[", "Processing", "Generating", "Collecting")
+    lines = [line.strip() for line in output.splitlines()]
+    text = " ".join(line for line in lines if line and not line.startswith(noise))[:400]
+    return (text.rstrip(".:") or "It gave no reason") + "."
+
+
+def nsys_path(path: Path) -> str:
+    """nsys expands % patterns in the names of its outputs."""
+    return str(path).replace("%", "%%")

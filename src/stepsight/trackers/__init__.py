@@ -1,0 +1,65 @@
+"""Where summaries are logged. A tracker is any object with the method of `Tracker`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from stepsight.messages import Warner
+from stepsight.summary import Summary
+from stepsight.trackers.logger import LoggerTracker
+from stepsight.trackers.wandb import WandbTracker
+
+
+class Tracker(Protocol):
+    def log(self, summary: Summary, files: list[Path]) -> None:
+        """Called in the job's process, between steps. `files` are those of the window that may be uploaded."""
+
+
+class Trackers:
+    """Those that the user named, or else those that the job uses. They are looked up anew, as runs come and go."""
+
+    def __init__(self, named: Sequence[Any] | None, loggers: Sequence[Any], prefix: str, warner: Warner) -> None:
+        self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
+
+    def find(self) -> list[Tracker]:
+        found: dict[int, Tracker] = {}
+        for wanted in [*self._loggers, "wandb"] if self._named is None else self._named:
+            with self._warner.attempt("find a tracker"):
+                target = self._active_run() if isinstance(wanted, str) else wanted
+                if _is_wandb_logger(target):
+                    target = target.experiment
+                if target is not None:
+                    found.setdefault(id(target), self._adapt(target))
+        return list(found.values())
+
+    def before_run_finishes(self, callback: Callable[[], None]) -> None:
+        for tracker in self._wandb_trackers():
+            tracker.rows.before_finish.add(callback)
+
+    def flush(self) -> None:
+        for tracker in self._wandb_trackers():
+            tracker.rows.flush()
+
+    def _wandb_trackers(self) -> list[WandbTracker]:
+        return [tracker for tracker in self.find() if isinstance(tracker, WandbTracker)]
+
+    def _active_run(self) -> Any:
+        run = next((each.experiment for each in self._loggers if _is_wandb_logger(each)), None)
+        run = run or getattr(sys.modules.get("wandb"), "run", None)
+        if run is None and self._named is not None:
+            self._warner.warn("trackers names W&B, but no run is active. Call wandb.init() before the window.")
+        return run
+
+    def _adapt(self, target: Any) -> Tracker:
+        if hasattr(target, "define_metric"):
+            loggers = [*self._loggers, *(self._named or ())]
+            through_logger = any(_is_wandb_logger(each) and each.experiment is target for each in loggers)
+            return WandbTracker(target, self._prefix, counter_is_free=through_logger)
+        return LoggerTracker(target, self._prefix) if hasattr(target, "log_metrics") else target
+
+
+def _is_wandb_logger(logger: object) -> bool:
+    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)

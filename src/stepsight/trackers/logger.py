@@ -1,0 +1,21 @@
+"""Any Lightning logger gets the scalars."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from stepsight.summary import Summary
+from stepsight.trackers.scalars import axis_step, scalars
+
+
+class LoggerTracker:
+    def __init__(self, logger: Any, prefix: str) -> None:
+        self._logger, self._prefix = logger, prefix
+
+    def __str__(self) -> str:
+        return type(self._logger).__name__
+
+    def log(self, summary: Summary, files: list[Path]) -> None:
+        self._logger.log_metrics(scalars(summary, self._prefix), step=axis_step(summary))
+        self._logger.save()

@@ -1,0 +1,61 @@
+"""Weights & Biases: the scalars, the kernel table, and the window's files as an artifact."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from stepsight.report.view import TENSOR_CORE_WORDS
+from stepsight.summary import Summary
+from stepsight.trackers.scalars import axis_step, scalars
+from stepsight.trackers.wandb_rows import AXIS, Rows
+
+MAX_KERNEL_ROWS = 1000
+
+
+class WandbTracker:
+    def __init__(self, run: Any, prefix: str, counter_is_free: bool) -> None:
+        """`counter_is_free` says that the run's own step counter is not the user's axis."""
+        self._run, self._prefix, self._counter_is_free = run, prefix, counter_is_free
+        self.rows = Rows.of(run)
+
+    def __str__(self) -> str:
+        return "W&B"
+
+    def log(self, summary: Summary, files: list[Path]) -> None:
+        import wandb
+
+        figures = scalars(summary, self._prefix)
+        row: dict[str, Any] = dict(figures)
+        if summary.kernel_rows:
+            row[f"{self._prefix}/kernels"] = wandb.Table(**_kernel_table(summary))
+        if (step := axis_step(summary)) is not None:
+            row[AXIS] = step
+            self._run.define_metric("stepsight/*", step_metric=AXIS)
+        self.rows.add(row, self._counter_is_free)
+        self._run.summary.update(figures)  # Shown at once, even if the row waits.
+
+        artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self._run.id}", flags=re.ASCII), type="profile")
+        artifact.metadata.update(figures)
+        for file in files:
+            artifact.add_file(str(file))
+        self._run.log_artifact(artifact)
+
+
+def _kernel_table(summary: Summary) -> dict[str, Any]:
+    unit = "_per_step" if summary.steps.count else ""
+    columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct", "name"]
+    data = [
+        [
+            kernel.short_name,
+            summary.per_step(kernel.ms),
+            summary.per_step(kernel.count),
+            TENSOR_CORE_WORDS[kernel.tensor_core],
+            kernel.tensor_active_pct,
+            kernel.theoretical_occupancy_pct,
+            kernel.name,
+        ]
+        for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]
+    ]
+    return {"columns": columns, "data": data}

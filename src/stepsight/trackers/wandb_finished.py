@@ -1,0 +1,64 @@
+"""Adding a summary to a W&B run that has ended, leaving its state, config and logs as they are."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from stepsight.errors import SettingsError, StepsightError
+from stepsight.summary import Summary
+from stepsight.trackers.wandb import WandbTracker
+
+_TIMEOUT_S = 30
+
+
+def parse_run_path(path: str) -> tuple[str, str, str]:
+    """ENTITY/PROJECT/RUN, or the run's address from the browser."""
+    parts = path.partition("?")[0].strip("/").split("/")
+    if "runs" in parts[2:-1]:
+        at = parts.index("runs", 2)
+        parts = [*parts[at - 2 : at], parts[at + 1]]
+    if len(parts) != 3 or not all(parts):
+        raise SettingsError(f"--wandb is {path!r}; it must be ENTITY/PROJECT/RUN, as the run's overview page shows it.")
+    return parts[0], parts[1], parts[2]
+
+
+def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
+    """Return a sentence on where the results went."""
+    entity, project, run_id = parse_run_path(path)
+    path = f"{entity}/{project}/{run_id}"
+    os.environ.pop("WANDB_SERVICE", None)  # A parent job's service would refuse a second use of its run.
+    try:
+        import wandb
+    except ImportError:
+        raise StepsightError("--wandb needs the wandb package: pip install wandb") from None
+    try:
+        mode = wandb.setup().settings.mode
+        if mode == "disabled":
+            raise StepsightError("W&B is disabled here. Unset WANDB_MODE, or run `wandb enabled`.")
+        offline = mode in ("offline", "dryrun")
+        if not offline and wandb.Api(timeout=_TIMEOUT_S).run(path).state in ("running", "pending"):
+            raise StepsightError(f"W&B run {path} is still running, and a second writer would collide. Let it end.")
+        settings = wandb.Settings(
+            x_primary=False,
+            x_update_finish_state=False,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+            disable_git=True,
+            disable_job_creation=True,
+            save_code=False,
+            console="off",
+            silent=True,
+            init_timeout=_TIMEOUT_S,
+        )
+        resume: Literal["must"] | None = None if offline else "must"
+        with wandb.init(entity=entity, project=project, id=run_id, resume=resume, settings=settings) as run:
+            WandbTracker(run, "stepsight", counter_is_free=True).log(summary, files)
+            folder = Path(run.dir).parent
+    except (wandb.Error, ValueError, OSError) as error:
+        raise StepsightError(f"W&B run {path}: {str(error).rstrip('.')}. Check the path and `wandb login`.") from None
+    if offline:
+        return f"W&B is offline. To add the results to {path}, run: wandb sync --append {folder}"
+    return f"added the results to W&B run {path}."

@@ -1,0 +1,78 @@
+"""Adding rows to a W&B run's history without dropping or moving the user's.
+
+Committing a row advances the run's own step counter. That is harmless under Lightning's logger, whose axis is the
+field `trainer/global_step`. Anywhere else the counter is the user's axis, and W&B drops what they log to a step that
+it has passed. There a row is not committed: it rides with the user's next one.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar
+
+AXIS = "trainer/global_step"
+
+
+class Rows:
+    _by_run: ClassVar[dict[int, Rows]] = {}
+
+    @classmethod
+    def of(cls, run: Any) -> Rows:
+        if id(run) not in cls._by_run:
+            cls._by_run[id(run)] = cls(run)
+        return cls._by_run[id(run)]
+
+    def __init__(self, run: Any) -> None:
+        self._run, self._pid = run, os.getpid()
+        self._waiting: deque[dict[str, Any]] = deque()
+        self._riding_at: int | None = None
+        self.before_finish: set[Callable[[], None]] = set()
+        atexit.register(self.flush)
+        with suppress(ImportError, AttributeError):  # W&B has no public hook for this.
+            from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+            run._teardown_hooks.append(TeardownHook(self._finishing, TeardownStage.EARLY))
+
+    def add(self, row: dict[str, Any], counter_is_free: bool) -> None:
+        if counter_is_free and not self._user_sets_steps():
+            self._commit(row)
+            return
+        self._waiting.append(row)
+        if (step := self._run.step) != self._riding_at:  # A second row in the same step would replace the first.
+            row, self._riding_at = self._waiting.popleft(), step
+            if self._run.summary.get(AXIS) is not None:  # The user logs this field too, and their value stands.
+                row = {key: value for key, value in row.items() if key != AXIS}
+            self._run.log(row, commit=False)
+
+    def flush(self) -> None:
+        """Commit the rows that found no ride. For when the user will log no more."""
+        with suppress(Exception):
+            if self._riding_at is not None and os.getpid() == self._pid:
+                if self._run.step == self._riding_at:
+                    self._run.log({}, commit=True)
+                self._riding_at = None
+                while self._waiting:
+                    self._commit(self._waiting.popleft())
+
+    def _commit(self, row: dict[str, Any]) -> None:
+        latest = self._run.summary.get(AXIS)
+        self._run.log(row)
+        # A row without the field inherits its last value, and the run's summary shows that value. Put the user's back.
+        if latest is not None and latest != row.get(AXIS, latest):
+            self._run.log({AXIS: latest}, commit=False)
+
+    def _user_sets_steps(self) -> bool:
+        with suppress(AttributeError):
+            return bool(self._run._telemetry_obj.feature.set_step_log)
+        return False
+
+    def _finishing(self) -> None:
+        for callback in list(self.before_finish):
+            callback()
+        self.flush()
+        atexit.unregister(self.flush)
+        self._by_run.pop(id(self._run), None)

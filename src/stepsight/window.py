@@ -1,0 +1,38 @@
+"""Which steps are recorded, and which are timed for comparison. Steps count from zero."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_BASELINE_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    skip: int
+    count: int
+    every: int | None = None
+
+    def upcoming(self, step: int) -> range | None:
+        """The window that holds this step, or else the next one."""
+        start = self.skip
+        if step >= start + self.count:
+            if self.every is None:
+                return None
+            start += ((step - start - self.count) // self.every + 1) * self.every
+        return range(start, start + self.count)
+
+    def baseline(self, window: range, first_step: int) -> range:
+        """The steps just before a window, in a run that began at `first_step`.
+
+        They are never the first half of the steps since the run began or since the last window, which warm up or
+        recover. Where there are enough they come in multiples of `count`, and so in whole accumulation cycles.
+        """
+        since = first_step
+        if self.every is not None and window.start > self.skip:
+            since = max(since, window.stop - self.every)
+        wanted = -(-_BASELINE_STEPS // self.count) * self.count
+        steps = min(wanted, max(window.start - since, 0) // 2)
+        if steps > self.count:
+            steps -= steps % self.count
+        return range(window.start - steps, window.start)
