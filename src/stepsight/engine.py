@@ -162,7 +162,7 @@ class Engine:
         atexit.unregister(self._close_for_good)
         self._interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
         if not self._rank:
-            self._explain_no_window()
+            self._explain_no_window(advise=error is None)
         told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
         self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
         self._sigterm.remove()
@@ -261,13 +261,14 @@ class Engine:
         if not self.results.pending:
             self._sigterm.remove()
 
-    def _explain_no_window(self) -> None:
+    def _explain_no_window(self, advise: bool = True) -> None:
         if not self._owes_explanation:
             return
         self._owes_explanation = False
         first, what = self._first_number or 0, self._stage or "the run"
         if window := self._schedule.upcoming(first):
-            cause = f"ended after {self.next_number} steps, before its window at step {window.start}. Lower skip"
+            cause = f"ended after {self.next_number} steps, before its window at step {window.start}"
+            cause += ". Lower skip" * advise
         else:
             cause = f"began at step {first}, after its window at step {self._settings.skip}. Raise skip, or set every"
         self.warner.warn(f"nothing was recorded: {what} {cause}.")

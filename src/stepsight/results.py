@@ -34,8 +34,9 @@ class _Analysis:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         env["OMP_NUM_THREADS"] = env["OPENBLAS_NUM_THREADS"] = "1"
         written = recorded.writer and recorded.writer.stdout
+        arguments = [str(recorded.raw or recorded.file), str(recorded.file), *recorded.notes]
         self.worker = subprocess.Popen(
-            [sys.executable, "-W", "ignore", "-m", "stepsight.worker", str(recorded.file), *recorded.notes],
+            [sys.executable, "-W", "ignore", "-m", "stepsight.worker", *arguments],
             env=env,
             stdin=written or subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -97,7 +98,8 @@ class Results:
             return False
         self.pending.popleft()
         with self._warner.attempt("summarize a window"):
-            summary, capture = analysis.result(), analysis.recorded.file
+            summary = analysis.result()
+            capture = analysis.recorded.file.with_name(summary.source.file)
             say(f"{summary!r}\n\n  Saved in {capture.parent}")
             self.summaries.append(summary)
             files = [capture.with_name(SUMMARY_FILE), capture.with_name(PAGE_FILE)] + [capture] * self._upload_raw

@@ -20,7 +20,6 @@ ALLOWED_VARIABLES = (
     "LANG",
     "LC_ALL",
     "LD_LIBRARY_PATH",
-    "NSYS_TMPDIR",
     "PATH",
     "TMPDIR",
     "USER",

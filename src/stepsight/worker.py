@@ -1,6 +1,7 @@
-"""The analysis process: `python -m stepsight.worker CAPTURE [NOTE...]` writes the summary beside the capture.
+"""The analysis process: `python -m stepsight.worker WRITTEN CAPTURE [NOTE...]` writes a window's summary.
 
-It reads standard input to its end first. That is the output of the tool that is still writing the capture, if any.
+WRITTEN is what the profiler wrote. Where CAPTURE is another path, it is an nsys report, and goes there redacted.
+The worker reads standard input to its end first. That is the output of the tool that is still writing, if any.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ from pathlib import Path
 
 from stepsight.api import summarize
 from stepsight.errors import StepsightError, describe
+from stepsight.redact import publish
 from stepsight.tools import LIBDW_HINT, gist
 
 
-def analyse_window(capture: Path, notes: list[str]) -> None:
+def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
     said = sys.stdin.buffer.read().decode(errors="replace")
-    if not capture.exists():
-        why = LIBDW_HINT if capture.with_suffix(".qdstrm").exists() else gist(said) if said else "Is the disk full?"
+    if not written.exists():
+        why = LIBDW_HINT if written.with_suffix(".qdstrm").exists() else gist(said) if said else "Is the disk full?"
         raise StepsightError(f"the profiler wrote no {capture}. {why}")
+    if written != capture:
+        capture = publish(written, capture, notes)
     summary = summarize(capture)
     summary.notes[:0] = notes
     summary.save(capture.parent)
@@ -25,6 +29,6 @@ def analyse_window(capture: Path, notes: list[str]) -> None:
 
 if __name__ == "__main__":
     try:
-        analyse_window(Path(sys.argv[1]), sys.argv[2:])
+        analyse_window(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
     except Exception as error:
         sys.exit(describe(error))

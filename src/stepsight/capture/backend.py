@@ -11,6 +11,7 @@ from pathlib import Path
 class Recorded:
     file: Path
     notes: list[str] = field(default_factory=list)
+    raw: Path | None = None  # An nsys report with secrets in it, which becomes `file` once they are removed.
     writer: subprocess.Popen[bytes] | None = None  # Still writing the file; its stdout closes when it is done.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepsight.capture import device
@@ -18,7 +18,11 @@ START_TIMEOUT_S = 60
 
 @dataclass
 class NsysSession:
-    """The job starts and stops each window. It lists them in `folder`, so that the launcher can finish one for it."""
+    """The job starts and stops each window.
+
+    nsys writes only into `folder`, which is private. Beside each raw report there, a link says where its window's
+    files go, so that the launcher can finish a window that the job did not.
+    """
 
     nsys: str
     name: str
@@ -27,19 +31,19 @@ class NsysSession:
 
     def start(self, report: Path, counters: bool) -> str | None:
         """Start recording, or return nsys's reason for refusing."""
-        command = [self.nsys, "start", f"--session={self.name}", f"--output={nsys_path(report)}"]
+        raw = Path(self.folder, f"{len(self.windows()):08}.nsys-rep")
+        command = [self.nsys, "start", f"--session={self.name}", f"--output={nsys_path(raw)}"]
         command += ["--sample=none", "--cpuctxsw=none"] + ["--gpu-metrics-devices=cuda-visible"] * counters
         visible = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
         done = run_tool(*command, timeout=START_TIMEOUT_S, env=self.environment | visible)
         if done.returncode:
             return gist(done.stdout)
-        entry = Path(self.folder, f"{len(self.reports()):08}.window")
-        entry.symlink_to(report)
+        raw.with_suffix(".window").symlink_to(report)
         Path(self.folder, "recording").touch()
         return None
 
-    def stop(self) -> subprocess.Popen[bytes]:
-        """Stop in the background. The report is whole when the returned process has ended."""
+    def stop(self) -> Recorded:
+        """Stop in the background. The report is whole when its writer has ended."""
         writer = subprocess.Popen(
             [self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
@@ -49,14 +53,15 @@ class NsysSession:
             start_new_session=True,
         )
         Path(self.folder, "recording").unlink(missing_ok=True)
-        return writer
+        return replace(self.windows()[-1], writer=writer)
 
     @property
     def recording(self) -> bool:
         return Path(self.folder, "recording").exists()
 
-    def reports(self) -> list[Path]:
-        return [entry.readlink() for entry in sorted(Path(self.folder).glob("*.window"))]
+    def windows(self) -> list[Recorded]:
+        links = sorted(Path(self.folder).glob("*.window"))
+        return [Recorded(link.readlink(), raw=link.with_suffix(".nsys-rep")) for link in links]
 
 
 class NsysBackend(Backend):
@@ -68,17 +73,18 @@ class NsysBackend(Backend):
         self._notes: list[str] = []
 
     def start(self, folder: Path) -> None:
-        self._file = folder / "capture.nsys-rep"
+        report = folder / "capture.nsys-rep"
         if NsysBackend._last_writer is not None:  # A session records one window at a time.
             NsysBackend._last_writer.wait(START_TIMEOUT_S)
-        refusal = self._session.start(self._file, counters=True)
+        refusal = self._session.start(report, counters=True)
         if refusal is None:
             return
-        if failure := self._session.start(self._file, counters=False):
+        if failure := self._session.start(report, counters=False):
             raise StepsightError(f"nsys did not start recording: {failure} `stepsight doctor` may say why.")
         self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
         self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
 
     def stop(self) -> Recorded:
-        NsysBackend._last_writer = self._session.stop()
-        return Recorded(self._file, self._notes, NsysBackend._last_writer)
+        recorded = self._session.stop()
+        NsysBackend._last_writer = recorded.writer
+        return replace(recorded, notes=self._notes)

@@ -68,6 +68,8 @@ class Recording:
         if not self.has_steps:
             if recorded.writer is not None:
                 recorded.writer.communicate(timeout=60)
+            if recorded.raw is not None:
+                recorded.raw.unlink(missing_ok=True)
             shutil.rmtree(self._folder)
             return None
         recorded.notes += self.notes

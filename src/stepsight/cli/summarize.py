@@ -28,9 +28,6 @@ def summarize(
     wandb: Annotated[
         str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
     ] = None,
-    upload_raw: Annotated[
-        bool, typer.Option("--upload-raw", help="With --wandb, send FILE too. Your own nsys reports hold secrets.")
-    ] = False,
 ) -> None:
     """Summarize a capture."""
     from stepsight import api
@@ -44,7 +41,7 @@ def summarize(
     if html is not None:
         _write_page(summary, html, file)
     if wandb is not None:
-        _log(summary, wandb, [file] if upload_raw and file.is_file() and file.name != "summary.json" else [])
+        _log(summary, wandb)
 
 
 def _write_page(summary: Summary, page: Path, source: Path) -> None:
@@ -57,8 +54,8 @@ def _write_page(summary: Summary, page: Path, source: Path) -> None:
         raise StepsightError(f"{page}: {error.strerror}. Give --html a file that can be written.") from None
 
 
-def _log(summary: Summary, run_path: str, raw: list[Path]) -> None:
+def _log(summary: Summary, run_path: str) -> None:
     from stepsight.trackers.wandb_finished import log_to_finished_run
 
     with tempfile.TemporaryDirectory(prefix="stepsight-") as folder, redirect_stdout(sys.stderr):
-        say(log_to_finished_run(run_path, summary, summary.save(Path(folder)) + raw))
+        say(log_to_finished_run(run_path, summary, summary.save(Path(folder))))

@@ -14,17 +14,16 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from stepsight.capture.backend import Recorded
 from stepsight.capture.nsys import START_TIMEOUT_S, NsysSession
 from stepsight.errors import StepsightError
 from stepsight.launcher import processes, supervisor
 from stepsight.launcher.signals import Forwarder, ignored_signals
 from stepsight.messages import Warner, say
-from stepsight.results import ANALYSIS_TIMEOUT_S, Results
+from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
 from stepsight.settings import LAUNCH_VARIABLE
 from stepsight.tools import gist, run_tool, tool_environment
 
@@ -48,7 +47,8 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
         folder = tempfile.mkdtemp(prefix="stepsight-")
     except OSError as error:
         raise NotLaunched(f"there is no temporary folder for nsys: {error}.") from None
-    session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment())
+    # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
+    session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
     processes.adopt_orphans()
     launched = False
     try:
@@ -58,6 +58,8 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
             code = _run_job(link, session, order | {"environment": {**os.environ, LAUNCH_VARIABLE: details}})
             with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
                 _finish_windows(session)
+            with suppress(OSError):
+                link.sendall(b".")  # Lets the supervisor end.
             return code
     finally:
         _shut_down(session, launched)
@@ -133,23 +135,26 @@ def _wait_for_job(pid: int, replies: Any) -> int:
 
 
 def _finish_windows(session: NsysSession) -> None:
-    reports = session.reports()
-    if not reports:
+    windows = session.windows()
+    if not windows:
         say(
             "warning: no window was recorded. The job needs a Lightning Trainer or a stepsight.Profiler, more steps "
             "than --skip, and stepsight installed in its own Python environment."
         )
-    elif session.recording:
-        results = Results(list, upload_raw=False, warner=Warner())
-        results.submit(Recorded(reports[-1], ["The job died inside this window."], session.stop()))
-        results.deliver(ANALYSIS_TIMEOUT_S)
 
     def workers() -> list[int]:
-        return [pid for report in reports[-8:] for pid in processes.with_argument(str(report))]
+        return [pid for window in windows[-MAX_WORKERS:] for pid in processes.with_argument(str(window.file))]
 
     if not processes.wait_until(lambda: not workers(), ANALYSIS_TIMEOUT_S):
         for pid in workers():
             processes.send(pid, signal.SIGKILL)
+    results = Results(list, upload_raw=False, warner=Warner())
+    for window in windows[: -1 if session.recording else None]:
+        if window.raw is not None and window.raw.exists():  # Its worker died.
+            results.submit(window)
+    if session.recording:
+        results.submit(replace(session.stop(), notes=["The job died inside this window."]))
+    results.deliver(ANALYSIS_TIMEOUT_S)
 
 
 def _shut_down(session: NsysSession, launched: bool) -> None:

@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import Any
 
 MAX_FILES = 250  # What one message can carry.
@@ -73,12 +74,28 @@ def main(address: str) -> None:
             link.sendall(b"%d\n" % pid)
         waiter.start()
         with contextlib.suppress(OSError):
-            reader.read()  # Staying alive keeps the session open for the launcher to finish a window.
+            if reader.read(1):  # Staying alive until then keeps the session open for the launcher to finish a window.
+                return
         if waiter.is_alive():  # The launcher was killed outright, and that was meant for the job.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         waiter.join()
-        shutil.rmtree(order["folder"], ignore_errors=True)
+    _clear_away_after_nsys(order["folder"])
+
+
+def _clear_away_after_nsys(folder: str) -> None:
+    """nsys needs its folder until it has ended, which is after this process. So a detached child removes it."""
+    nsys = os.getppid()
+    if os.fork():
+        return
+    os.setsid()
+    os.closerange(0, 1024)
+    deadline = time.monotonic() + 60
+    while os.path.exists(f"/proc/{nsys}") and time.monotonic() < deadline:
+        time.sleep(0.2)
+    time.sleep(5)  # The agent ends last.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

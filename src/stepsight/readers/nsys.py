@@ -32,21 +32,25 @@ _TORCH_OPERATOR = re.compile(r", (op_id|seq) = \d")  # From torch.autograd.profi
 
 
 def read_report(path: Path) -> Capture:
+    with tempfile.TemporaryDirectory(prefix="stepsight-") as folder:
+        report, export = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
+        report.symlink_to(path.resolve())  # nsys goes by the file's extension.
+        export_report(report, export)
+        return read_export(export)
+
+
+def export_report(report: Path, export: Path) -> None:
     try:
         nsys = find_tool("nsys")
     except StepsightError as error:
         raise StepsightError(f"only nsys can open this report, and {error} Or give its .sqlite export.") from None
-    with tempfile.TemporaryDirectory(prefix="stepsight-") as folder:
-        report, export = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
-        report.symlink_to(path.resolve())  # nsys goes by the file's extension.
-        command = (nsys, "export", "--type=sqlite", "--quiet=true", f"--output={export}", str(report))
-        done = run_tool(*command, timeout=EXPORT_TIMEOUT_S)
-        if done.returncode or not export.exists():
-            raise StepsightError(
-                f"nsys could not export it: {gist(done.stdout)} It may be cut short, or come from a newer nsys: "
-                "export it with the nsys that recorded it (`nsys export --type sqlite`)."
-            )
-        return read_export(export)
+    command = (nsys, "export", "--type=sqlite", "--quiet=true", f"--output={export}", str(report))
+    done = run_tool(*command, timeout=EXPORT_TIMEOUT_S)
+    if done.returncode or not export.exists():
+        raise StepsightError(
+            f"nsys could not export it: {gist(done.stdout)} It may be cut short, or come from a newer nsys: "
+            "export it with the nsys that recorded it (`nsys export --type sqlite`)."
+        )
 
 
 def read_export(path: Path) -> Capture:

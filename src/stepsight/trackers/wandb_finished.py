@@ -60,5 +60,5 @@ def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
     except (wandb.Error, ValueError, OSError) as error:
         raise StepsightError(f"W&B run {path}: {str(error).rstrip('.')}. Check the path and `wandb login`.") from None
     if offline:
-        return f"W&B is offline. To add the results to {path}, run: wandb sync --append {folder}"
+        return f"W&B is offline, so the results wait in {folder}. To reach {path}, run this command again online."
     return f"added the results to W&B run {path}."

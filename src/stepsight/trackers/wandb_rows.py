@@ -30,6 +30,8 @@ class Rows:
         self._run, self._pid = run, os.getpid()
         self._waiting: deque[dict[str, Any]] = deque()
         self._riding_at: int | None = None
+        self._our_axis: Any = None
+        self._their_axis: Any = None
         self.before_finish: set[Callable[[], None]] = set()
         atexit.register(self.flush)
         with suppress(ImportError, AttributeError):  # W&B has no public hook for this.
@@ -44,8 +46,9 @@ class Rows:
         self._waiting.append(row)
         if (step := self._run.step) != self._riding_at:  # A second row in the same step would replace the first.
             row, self._riding_at = self._waiting.popleft(), step
-            if self._run.summary.get(AXIS) is not None:  # The user logs this field too, and their value stands.
+            if self._users_axis() is not None:  # The user logs this field too, and their value stands.
                 row = {key: value for key, value in row.items() if key != AXIS}
+            self._our_axis = row.get(AXIS, self._our_axis)
             self._run.log(row, commit=False)
 
     def flush(self) -> None:
@@ -59,11 +62,18 @@ class Rows:
                     self._commit(self._waiting.popleft())
 
     def _commit(self, row: dict[str, Any]) -> None:
-        latest = self._run.summary.get(AXIS)
+        latest = self._users_axis()
+        self._our_axis = row.get(AXIS, self._our_axis)
         self._run.log(row)
         # A row without the field inherits its last value, and the run's summary shows that value. Put the user's back.
         if latest is not None and latest != row.get(AXIS, latest):
             self._run.log({AXIS: latest}, commit=False)
+
+    def _users_axis(self) -> Any:
+        """The last value that the user gave the field, if any."""
+        if (latest := self._run.summary.get(AXIS)) not in (None, self._our_axis):
+            self._their_axis = latest
+        return self._their_axis
 
     def _user_sets_steps(self) -> bool:
         with suppress(AttributeError):

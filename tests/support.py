@@ -1,0 +1,130 @@
+"""Running jobs, and reading back what they leave."""
+
+import json
+import lzma
+import os
+import sqlite3
+import struct
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+from pathlib import Path
+
+from stepsight import markers
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+JOBS = ROOT / "tests" / "jobs"
+EXAMPLES = ROOT / "examples"
+PYTHON = sys.executable
+STEPSIGHT = (PYTHON, "-m", "stepsight")
+
+
+def run(*command, status=0, env=None, **options):
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, env={**os.environ, **(env or {})}, **options
+    )
+    assert done.returncode == status, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def script(text, name="job.py"):
+    Path(name).write_text(textwrap.dedent(text))
+    return name
+
+
+def wait_for(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def unpack(name, target=None):
+    target = Path(target or name)
+    target.write_bytes(lzma.decompress((DATA / f"{name}.xz").read_bytes()))
+    return target
+
+
+def query(database, statements):
+    """Run SQL statements, and give the last one's rows."""
+    with closing(sqlite3.connect(database)) as db, db:
+        return [db.execute(statement).fetchall() for statement in statements.split(";")][-1]
+
+
+def windows(folder="stepsight-out"):
+    found = [json.loads(file.read_text()) for file in sorted(Path(folder).glob("*/summary.json"))]
+    return sorted(found, key=lambda summary: summary["steps"]["first"])
+
+
+def spans(folder="stepsight-out"):
+    """The first step and the number of steps of each window."""
+    return [(summary["steps"]["first"], summary["steps"]["count"]) for summary in windows(folder)]
+
+
+def phases_by_step(folder="stepsight-out"):
+    """From the raw trace of the only window: each step's ranges, in order."""
+    (file,) = Path(folder).glob("*/*trace.json")
+    events = [e for e in json.loads(file.read_text())["traceEvents"] if e.get("cat") == "user_annotation"]
+    own = [e for e in sorted(events, key=lambda e: e["ts"]) if e["name"].startswith(markers.LABEL_PREFIX)]
+    ranges = [(e["ts"], e["ts"] + e["dur"], *markers.from_label(e["name"])) for e in own]
+    return {
+        number: [name for since, until, name, inner in ranges if inner is None and start <= since and until <= end]
+        for start, end, _, number in ranges
+        if number is not None
+    }
+
+
+def files_holding(secret, folder, nsys):
+    """Reports are compressed, so their exports are searched as well. Only the text one shows arguments."""
+    for report in list(Path(folder).rglob("*.nsys-rep")):
+        for kind in ("sqlite", "text"):
+            run(nsys, "export", f"--type={kind}", "-f", "true", "-o", report.with_suffix(f".{kind}"), report)
+    return [file for file in Path(folder).rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
+
+
+class OfflineRun:
+    """The only offline W&B run under a folder, read from its transaction log."""
+
+    def __init__(self, folder="."):
+        (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+        self.files = file.parent / "files"
+        records = list(_records(file.read_bytes()))
+        self.history = [_row(record.history.item) for record in records if record.HasField("history")]
+        self.artifacts = [record.artifact for record in records if record.HasField("artifact")]
+        self.metrics = [record.metric for record in records if record.HasField("metric")]
+
+    def rows(self, key):
+        return [row for row in self.history if key in row]
+
+    def uploaded(self):
+        """The file names of each window's artifact."""
+        own = [artifact for artifact in self.artifacts if artifact.type == "profile"]
+        return [sorted(entry.path for entry in artifact.manifest.contents) for artifact in own]
+
+    def table(self, row, key):
+        table = json.loads((self.files / row[f"{key}.path"]).read_text())
+        return [dict(zip(table["columns"], line, strict=True)) for line in table["data"]]
+
+
+def _row(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def _records(data):
+    """LevelDB's log format: 32 KiB blocks of chunks, each with a checksum, a length and its place in a record."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    at, record = 7, b""
+    while at + 7 <= len(data):
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+            continue
+        _, size, place = struct.unpack_from("<IHB", data, at)
+        record += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        if place in (1, 4):
+            yield Record.FromString(record)
+            record = b""
