@@ -171,6 +171,14 @@ def test_a_signal_reaches_the_job_and_its_window_is_kept(waiting, number):
     assert with_argument(job["name"]) == []
 
 
+def test_a_scheduler_that_signals_every_process_still_leaves_the_window(waiting):
+    launcher, job = waiting
+    for pid in (*with_argument(job["name"]), job["pid"], launcher.pid):
+        send(pid, signal.SIGTERM)
+    assert launcher.wait(90) == -signal.SIGTERM
+    assert [first for first, _ in spans()] == [1]
+
+
 def test_ctrl_z_stops_the_job_too(waiting):
     launcher, job = waiting
     launcher.send_signal(signal.SIGTSTP)

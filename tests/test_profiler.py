@@ -218,6 +218,30 @@ def test_annotate_causes_no_graph_break():
     assert spans() == [(1, 2)]
 
 
+@pytest.mark.parametrize("as_decorator", [False, True])
+def test_code_around_a_graph_break_is_still_compiled(as_decorator):
+    operations = []
+
+    def backend(graph, inputs):
+        operations.extend(node.target for node in graph.graph.nodes if node.op == "call_method")
+        return graph
+
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    def in_a_block(x):
+        with annotate("block"):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+
+    torch.compiler.reset()
+    torch.compile(annotate("decorator")(broken) if as_decorator else in_a_block, backend=backend)(torch.ones(2))
+    assert operations == ["sin", "cos"]
+
+
 def test_disabled_does_nothing(monkeypatch, capsys):
     monkeypatch.setenv("STEPSIGHT_DISABLE", "1")
     assert loop()[1] == list(range(8))

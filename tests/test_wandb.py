@@ -1,9 +1,12 @@
 """Real W&B runs: offline, or against a server on loopback."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
-from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, windows
+from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for, windows
 from wandb_server import WandbServer
 
 import stepsight
@@ -102,3 +105,28 @@ def test_a_live_or_absent_run_is_left_alone(state, cause):
         done = run(*STEPSIGHT, "summarize", CAPTURE, "--wandb", "team/project/abc123", env=server.environment, status=2)
     assert cause in done.stderr
     assert (server.stream, server.configs) == ([], [])
+
+
+def test_a_server_that_stops_answering_does_not_hold_up_the_steps():
+    job = """
+        import pathlib, time, stepsight, wandb
+        with wandb.init(entity="team", project="project", id="abc123"), stepsight.Profiler(0, 1) as profiler:
+            while not profiler.summaries:
+                with profiler.step():
+                    time.sleep(0.01)
+            pathlib.Path("stepped").touch()
+    """
+    with WandbServer(state="running") as server:
+        server.answering_artifacts.clear()
+        process = subprocess.Popen([PYTHON, script(job)], env={**os.environ, **server.environment})
+        wait_for(Path("stepped").exists, timeout=25)
+        assert "summary.json" not in server.uploads
+        server.answering_artifacts.set()
+        assert process.wait(120) == 0
+    assert json.loads(server.uploads["summary.json"]) == windows()[0]
+
+
+def test_a_disabled_run_draws_no_warning():
+    done = run(PYTHON, JOBS / "tiny.py", "--callback", 1, 1, 2, "--wandb", env={"WANDB_MODE": "disabled"})
+    assert len(windows()) == 6
+    assert "stepsight: warning" not in done.stderr

@@ -16,6 +16,8 @@ class WandbServer(ThreadingHTTPServer):
         self.state = state
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"WANDB_BASE_URL": self.url, "WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40}
+        self.answering_artifacts = threading.Event()
+        self.answering_artifacts.set()
         self.stream, self.configs, self.uploads = [], [], {}
 
     def __enter__(self):
@@ -23,6 +25,7 @@ class WandbServer(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *exception):
+        self.answering_artifacts.set()
         self.shutdown()
         self.server_close()
 
@@ -47,6 +50,8 @@ class WandbServer(ThreadingHTTPServer):
             "eventsLineCount": 0,
             "logLineCount": 0,
         }
+        if "Artifact" in operation:
+            self.answering_artifacts.wait(120)
         given = variables.get("input") or variables
         if operation == "UpsertBucket":
             self.configs += [json.loads(given["config"])] if given.get("config") else []

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 from stepsight.capture import ranges
@@ -21,15 +21,21 @@ def _compiling() -> bool:
     return compiler is not None and hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
 
 
-class annotate:
+def annotate(name: str) -> Annotation:
     """A named phase, as a `with` block or a decorator. GPU work launched inside it is counted under its name.
 
-    Inside code that torch.compile traces it does nothing, so it causes no graph break.
+    Inside code that torch.compile traces it does nothing, and the compiled graphs stay as they were.
     """
+    if _compiling():
+        # The one kind of block that the compiler can resume after a graph break. Any other would make it give up.
+        return nullcontext()  # type: ignore[return-value]
+    if not isinstance(name, str) or not name:
+        raise SettingsError('annotate needs a name, as in @stepsight.annotate("decode").')
+    return Annotation(name)
 
+
+class Annotation:
     def __init__(self, name: str) -> None:
-        if not isinstance(name, str) or not name:
-            raise SettingsError('annotate needs a name, as in @stepsight.annotate("decode").')
         self.name = name
         self._open: list[ranges.Range | None] = []
 

@@ -165,6 +165,8 @@ class Engine:
             self._explain_no_window(advise=error is None)
         told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
         self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
+        if self.results.summaries:
+            self._trackers.settle()  # A spawned worker may end without running its exit handlers.
         self._sigterm.remove()
         if self.results.pending:
             say(f"the analysis is still running, and will leave its summary under {self._out_dir}.")
@@ -182,7 +184,8 @@ class Engine:
     def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
         if self._pid == os.getpid():
             self.close(patience_s=patience_s)
-            self._trackers.flush()
+            if self.results.summaries:
+                self._trackers.flush()
 
     def _follow_schedule(self, number: int, global_step: int) -> None:
         if self._recording is not None and number not in self._recording.steps:

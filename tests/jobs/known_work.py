@@ -43,8 +43,8 @@ def graphed(profiler):
     graph = torch.cuda.CUDAGraph()
     for index in range(30):
         if index == 20:
-            with torch.cuda.graph(graph):
-                step(profiler)
+            with torch.cuda.graph(graph), profiler.step():
+                compute()
         step(profiler, compute if index < 20 else graph.replay)
 
 

@@ -18,13 +18,15 @@ class SigtermGuard:
         self._pid = os.getpid()
         self.busy = False  # While true, saving waits for `finish`, so that it doesn't cut into stepsight's own work.
         self.received = False
+        self._deadline: threading.Timer | None = None
 
     def install(self) -> None:
-        if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        # A container's first process is not ended by a default SIGTERM, and that must not change.
+        if self._pid != 1 and _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
 
     def remove(self) -> None:
-        if _on_main_thread() and signal.getsignal(signal.SIGTERM) == self._handle:
+        if self._deadline is None and _on_main_thread() and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def finish(self) -> None:
@@ -35,19 +37,19 @@ class SigtermGuard:
             _terminate()
 
     def _handle(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != self._pid:  # A forked child has inherited the handler.
             _terminate()
-            return
-        deadline = threading.Timer(GRACE_S, _terminate)
-        deadline.daemon = True
-        deadline.start()
-        self.received = True
-        if not self.busy:
-            self.finish()
+        elif self._deadline is None:  # Schedulers and `timeout` send the signal more than once.
+            self._deadline = threading.Timer(GRACE_S, os.kill, (self._pid, signal.SIGKILL))
+            self._deadline.daemon = True
+            self._deadline.start()
+            self.received = True
+            if not self.busy:
+                self.finish()
 
 
 def _terminate() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class TorchBackend(Backend):
             warnings.simplefilter("ignore")
             self._profile = self._torch.profiler.profile(activities=self._activities)
             self._profile.start()
+        self._warm_up()
         ranges.recorder = self._begin
 
         # Starting a second torch profiler raises in the job, so this one stops first. They all pass through here.
@@ -59,6 +60,8 @@ class TorchBackend(Backend):
         if paused != self._paused and hasattr(self._profile, "toggle_collection_dynamic"):
             self._profile.toggle_collection_dynamic(not paused, self._activities)
             self._paused = paused
+            if not paused:
+                self._warm_up()
 
     def stop(self) -> Recorded:
         ranges.recorder = None
@@ -76,6 +79,11 @@ class TorchBackend(Backend):
         del self._profile
         late = self._gpu is None and device.cuda() is not None
         return Recorded(self._file, ["CUDA started inside the window, too late to be traced: raise skip."] * late)
+
+    def _warm_up(self) -> None:
+        """The first traced CUDA call spends milliseconds on CUPTI's buffers. It must not be a step's."""
+        with suppress(RuntimeError):
+            device.synchronize()
 
     def _on_job_gpu(self) -> Any:
         """torch synchronizes the current GPU, which would put a context on GPU 0 if the job uses another."""

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from stepsight.capture.external import tool_attached
 from stepsight.errors import StepsightError
-from stepsight.launcher.nsys_job import launch_command, run_under_nsys
+from stepsight.launcher.nsys_job import NotLaunched, launch_command, run_under_nsys
 from stepsight.launcher.signals import exit_like, restore_for_exec
 from stepsight.messages import say
 from stepsight.settings import LAUNCH_VARIABLE, disabled
@@ -26,7 +26,7 @@ def launch(command: list[str], flags: dict[str, Any]) -> NoReturn:
     if flags["tool"] == "nsys":
         try:
             exit_like(run_under_nsys(working_nsys(), program, command, flags))
-        except StepsightError as error:
+        except NotLaunched as error:
             say(f"warning: {error}" + ("" if tool_attached() else " torch.profiler records the window instead."))
     _become(program, command, {LAUNCH_VARIABLE: json.dumps({"flags": flags | {"tool": "torch"}})})
 
@@ -42,11 +42,14 @@ def describe_launch(command: list[str], flags: dict[str, Any]) -> str:
 def working_nsys() -> str:
     """Find nsys, and rule out the faults that would otherwise show only after the window."""
     if tool_attached():
-        raise StepsightError("a profiler is attached already, so stepsight starts no nsys of its own.")
-    nsys = find_tool("nsys")
-    for importer in Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter"):
-        if "libdw" in run_tool(str(importer), "--version", timeout=30).stdout:
+        raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
+    try:
+        nsys = find_tool("nsys")
+        importers = Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter")
+        if any("libdw" in run_tool(str(importer), "--version", timeout=30).stdout for importer in importers):
             raise StepsightError(LIBDW_HINT)
+    except StepsightError as error:
+        raise NotLaunched(str(error)) from None
     return nsys
 
 

@@ -21,7 +21,7 @@ from typing import Any
 from stepsight.capture.nsys import START_TIMEOUT_S, NsysSession
 from stepsight.errors import StepsightError
 from stepsight.launcher import processes, supervisor
-from stepsight.launcher.signals import Forwarder, ignored_signals
+from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
 from stepsight.settings import LAUNCH_VARIABLE
@@ -49,7 +49,7 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
         raise NotLaunched(f"there is no temporary folder for nsys: {error}.") from None
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
     session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
-    processes.adopt_orphans()
+    processes.adopt_orphans(True)
     launched = False
     try:
         with _launch(session) as link:
@@ -64,6 +64,7 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
     finally:
         _shut_down(session, launched)
         shutil.rmtree(folder, ignore_errors=True)
+        processes.adopt_orphans(False)
 
 
 def _launch(session: NsysSession) -> socket.socket:
@@ -80,6 +81,7 @@ def _launch(session: NsysSession) -> socket.socket:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                preexec_fn=block_scheduler_signals,
             )
             for _ in range(START_TIMEOUT_S * 10):
                 if select.select([server], [], [], 0.1)[0]:

@@ -12,9 +12,9 @@ from pathlib import Path
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(adopt: bool) -> None:
     """nsys daemonizes its agent. In a container with no init, only an adopter can clear it away."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
 def reap() -> dict[int, int]:

@@ -22,6 +22,11 @@ def ignored_signals() -> list[int]:
     return [int(number) for number in numbers if signal.getsignal(number) is signal.SIG_IGN]
 
 
+def block_scheduler_signals() -> None:
+    """A scheduler signals every process of a job. nsys has to outlive the job, to write the window that was open."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
+
+
 class Forwarder:
     """Holds signals back until the job's pid is known."""
 

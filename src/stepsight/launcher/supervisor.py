@@ -50,7 +50,9 @@ def _spawn(order: dict[str, Any], received: list[int]) -> int:
             setsigmask=(),
         )
     finally:
-        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        # A scheduler signals every process, and this one has to outlive the job.
+        for number in (signal.SIGPIPE, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for fd in sources + received:
             os.close(fd)

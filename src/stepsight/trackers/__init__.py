@@ -39,6 +39,10 @@ class Trackers:
         for tracker in self._wandb_trackers():
             tracker.rows.before_finish.add(callback)
 
+    def settle(self) -> None:
+        for tracker in self._wandb_trackers():
+            tracker.rows.settle()
+
     def flush(self) -> None:
         for tracker in self._wandb_trackers():
             tracker.rows.flush()
@@ -57,7 +61,7 @@ class Trackers:
         if hasattr(target, "define_metric"):
             loggers = [*self._loggers, *(self._named or ())]
             through_logger = any(_is_wandb_logger(each) and each.experiment is target for each in loggers)
-            return WandbTracker(target, self._prefix, counter_is_free=through_logger)
+            return WandbTracker(target, self._prefix, through_logger, self._warner)
         return LoggerTracker(target, self._prefix) if hasattr(target, "log_metrics") else target
 
 

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stepsight.messages import Warner
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
 from stepsight.trackers.scalars import axis_step, scalars
 from stepsight.trackers.wandb_rows import AXIS, Rows
 
 MAX_KERNEL_ROWS = 1000
+PATIENCE_S = 2
 
 
 class WandbTracker:
-    def __init__(self, run: Any, prefix: str, counter_is_free: bool) -> None:
+    def __init__(self, run: Any, prefix: str, counter_is_free: bool, warner: Warner) -> None:
         """`counter_is_free` says that the run's own step counter is not the user's axis."""
         self._run, self._prefix, self._counter_is_free = run, prefix, counter_is_free
+        self._warner = warner
         self.rows = Rows.of(run)
 
     def __str__(self) -> str:
         return "W&B"
 
     def log(self, summary: Summary, files: list[Path]) -> None:
+        """Tables and artifacts ask the server before they are queued, so the job waits only briefly for them."""
+        self.rows.background.start(partial(self.log_now, summary, files), self._warner, "log a window to W&B")
+        self.rows.background.wait(PATIENCE_S)
+
+    def log_now(self, summary: Summary, files: list[Path]) -> None:
         import wandb
 
         figures = scalars(summary, self._prefix)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from stepsight.errors import SettingsError, StepsightError
+from stepsight.messages import Warner
 from stepsight.summary import Summary
 from stepsight.trackers.wandb import WandbTracker
 
@@ -55,7 +56,7 @@ def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
         )
         resume: Literal["must"] | None = None if offline else "must"
         with wandb.init(entity=entity, project=project, id=run_id, resume=resume, settings=settings) as run:
-            WandbTracker(run, "stepsight", counter_is_free=True).log(summary, files)
+            WandbTracker(run, "stepsight", counter_is_free=True, warner=Warner()).log_now(summary, files)
             folder = Path(run.dir).parent
     except (wandb.Error, ValueError, OSError) as error:
         raise StepsightError(f"W&B run {path}: {str(error).rstrip('.')}. Check the path and `wandb login`.") from None

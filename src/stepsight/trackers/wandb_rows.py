@@ -14,7 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from stepsight.messages import say
+from stepsight.trackers.background import Background
+
 AXIS = "trainer/global_step"
+FINAL_PATIENCE_S = 30
 
 
 class Rows:
@@ -32,6 +36,7 @@ class Rows:
         self._riding_at: int | None = None
         self._our_axis: Any = None
         self._their_axis: Any = None
+        self.background = Background()
         self.before_finish: set[Callable[[], None]] = set()
         atexit.register(self.flush)
         with suppress(ImportError, AttributeError):  # W&B has no public hook for this.
@@ -51,10 +56,24 @@ class Rows:
             self._our_axis = row.get(AXIS, self._our_axis)
             self._run.log(row, commit=False)
 
+    def settle(self) -> bool:
+        """Wait for windows that are still being logged, and say whether they all were."""
+        if os.getpid() != self._pid:
+            return False
+        if self.background.wait(FINAL_PATIENCE_S):
+            return True
+        say(
+            "warning: W&B is not answering. The windows' files are kept: `stepsight summarize --wandb` logs them later."
+        )
+        self.background = Background()
+        return False
+
     def flush(self) -> None:
         """Commit the rows that found no ride. For when the user will log no more."""
+        if not self.settle():
+            return
         with suppress(Exception):
-            if self._riding_at is not None and os.getpid() == self._pid:
+            if self._riding_at is not None:
                 if self._run.step == self._riding_at:
                     self._run.log({}, commit=True)
                 self._riding_at = None
