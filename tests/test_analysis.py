@@ -107,6 +107,18 @@ def test_marks_trim_the_steps_and_take_pauses_out():
     assert summary.gpu.kernel_ms == 10
 
 
+def test_a_recording_that_began_late_is_still_trimmed():
+    summary = analyse(own("step", 0, 1, 21), own(markers.WINDOW_END, 2), own("step", 3, 4, 22))
+    assert (summary.steps.first, summary.steps.count) == (21, 1)
+    assert "began late" in summary.notes[0]
+
+
+def test_lost_kernels_are_noted():
+    lost_inside, lost_outside = kernel(2, 3, 4)[1:], kernel(6, 7, 8)[1:]
+    notes = analyse(span("step", 0, 5), kernel(0, 1, 2), lost_inside, lost_outside).notes
+    assert any(note.startswith("1 launches have no kernel") for note in notes)
+
+
 def test_kinds_of_step_are_tried_in_order():
     kinds = [own("step", 0, 1, 4), span("ProfilerStep#7", 2, 4), span("step", 5, 8), span("iter 1", 9, 13)]
     found = [analyse(*kinds[index:], step_range="^iter").steps for index in range(4)]

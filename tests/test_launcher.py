@@ -131,6 +131,17 @@ def test_refused_counters_are_explained_and_the_window_goes_on(nsys):
     assert ["ERR_NVGPUCTRPERM" in summary["notes"][0] for summary in windows()] == [True, True]
 
 
+def test_an_nsys_that_hangs_holds_up_one_window_only(nsys):
+    env = fake_nsys(f'test "$1" = start && echo >> {Path("starts").absolute()} && exec sleep 600; exec "{nsys}" "$@"')
+    job = """
+        import stepsight, stepsight.capture.nsys
+        stepsight.capture.nsys.START_TIMEOUT_S = 2
+        print(*stepsight.Profiler(0, 1, every=1).steps("abc"))
+    """
+    done = run(*RUN, "--", PYTHON, script(job), env=env)
+    assert (done.stdout, done.stderr.count("did not answer"), Path("starts").read_text()) == ("a b c\n", 1, "\n")
+
+
 def test_streams_files_arguments_and_status_pass_through(nsys):
     with open("extra", "w") as extra:
         shell = f'cat; printf "%s|" "$@"; echo err >&2; echo more >&{extra.fileno()}; exit 42'

@@ -188,6 +188,23 @@ def test_steps_keep_their_numbers_after_a_resume(settings, expected, said, capsy
     assert said in capsys.readouterr().err
 
 
+def test_a_resume_from_the_middle_of_an_epoch():
+    saver = pl.callbacks.ModelCheckpoint(".", "middle", every_n_train_steps=4)
+    trainer(pl, saver, enable_checkpointing=True, max_steps=5).fit(Tiny(), loader(10))
+    trainer(pl, StepsightCallback(skip=6, count=2)).fit(Tiny(), loader(10), ckpt_path="middle.ckpt")
+    assert phases_by_step() == dict.fromkeys((6, 7), TRAINING)
+    assert windows()[0]["steps"]["global_step"] == 6
+
+
+def test_a_tuners_trial_runs_are_no_steps():
+    model, runner = Tiny(), trainer(pl, StepsightCallback(skip=2, count=2))
+    model.lr = 0.1
+    pl.tuner.Tuner(runner).lr_find(model, loader(8), num_training=6)
+    assert spans() == []
+    runner.fit(model, loader(8))
+    assert spans() == [(2, 2)]
+
+
 def test_beside_the_users_simple_profiler():
     theirs = pl.profilers.SimpleProfiler()
     runner = trainer(pl, StepsightCallback(skip=2, count=2), profiler=theirs)

@@ -163,5 +163,5 @@ def test_unpacking_has_a_limit(monkeypatch):
 def test_a_stored_summary_opens_whole():
     stored = DATA / "summary-v1.json"
     assert Summary.load(stored).to_dict() == summarize(stored).to_dict() == json.loads(stored.read_text())
-    Path("sorted.json").write_text(json.dumps(json.loads(stored.read_text()), sort_keys=True))
-    assert summarize("sorted.json") == Summary.load(stored)
+    Path("reordered.json").write_text(json.dumps(dict(reversed(json.loads(stored.read_text()).items()))))
+    assert summarize("reordered.json") == Summary.load(stored)

@@ -30,7 +30,8 @@ def stored(folder, name):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_own_capture(name):
-    check(summarize(stored(DATA, name)), EXPECTED[name])
+    check(summary := summarize(stored(DATA, name)), EXPECTED[name])
+    assert not any("lost" in note for note in summary.notes)
 
 
 @pytest.mark.parametrize("name", [name for name in OTHERS if name.startswith(("nsys/", "kineto/"))])

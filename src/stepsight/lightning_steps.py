@@ -36,13 +36,13 @@ class _Tap:
         self._was_own = method in vars(profiler)
         self._names = tuple(handlers)
         # Under manual optimization, hooks fire inside a compiled training_step.
-        self._dispatch = torch.compiler.disable(self._handle)
+        self._handle_uncompiled = torch.compiler.disable(self._handle)
         setattr(profiler, method, self)
 
     def __call__(self, action_name: str) -> None:
         self._original(action_name)
         if action_name.endswith(self._names):
-            self._dispatch(action_name)
+            (self._handle_uncompiled if torch.compiler.is_compiling() else self._handle)(action_name)
 
     def _handle(self, action: str) -> None:
         entry = self._handlers.get(action.rpartition(".")[2])

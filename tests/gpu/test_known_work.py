@@ -22,6 +22,7 @@ def check(summary):
     assert summary["phases"]["compute"]["gpu_ms"] == summary["gpu"]["kernel_ms"]
     assert summary["window_ms"] >= summary["gpu"]["kernel_ms"] + h2d["ms"]
     assert summary["steps"]["baseline_ms"] > 0
+    assert not any("lost" in note or "late" in note for note in summary["notes"])
 
 
 @pytest.mark.parametrize("tool", ["torch", "nsys"])

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 
+import pandas as pd
+
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
-from stepsight.analysis.steps import Scope, find_scope
+from stepsight.analysis.steps import Scope, find_scope, launched_in
 from stepsight.analysis.tensor import tensor_figures
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.errors import StepsightError
@@ -17,9 +19,9 @@ from stepsight.summary import Gpu, Source, Summary
 
 
 def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None) -> Summary:
-    if capture.launch_calls and capture.kernels.empty and capture.graphs.empty:
+    if len(capture.launches) and capture.kernels.empty and capture.graphs.empty:
         raise StepsightError(
-            f"the host made {capture.launch_calls} launches, but no kernel was recorded. This happens when the driver "
+            f"the host made {len(capture.launches)} launches, but no kernel was recorded. This happens when the driver "
             "is newer than the profiler, under WSL, or when the profiler collects counters instead of a timeline. "
             "Record again with a current profiler and no other attached. " + " ".join(capture.diagnostics[:4])
         )
@@ -36,12 +38,28 @@ def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pat
     if not has_gpu:
         notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
         return summary
+    if lost := _lost_launches(capture, scope):
+        notes.append(
+            f"{lost} launches have no kernel in the capture. Unless they went into a CUDA graph that was being "
+            "captured, they were lost or had not run when recording stopped, and the GPU figures are too low."
+        )
     devices = _devices(scope.counted) or _devices(capture)
     summary.gpu = _gpu_figures(capture, scope, devices)
     summary.kernel_rows = kernel_rows(capture, scope.counted.kernels, notes)
     summary.tensor = tensor_figures(capture, scope, devices, summary.kernel_rows, notes)
     summary.copies = copy_figures(capture, scope, devices, notes)
     return summary
+
+
+def _lost_launches(capture: Capture, scope: Scope) -> int:
+    launches = capture.launches.assign(launched=capture.launches["start"])
+    if scope.steps.count:
+        launches = launches[launched_in(launches, scope.host)]
+    ran = pd.concat([rows[["process", "correlation"]] for rows in capture.work])
+    return sum(
+        int((~own["correlation"].isin(ran.loc[ran["process"] == process, "correlation"])).sum())
+        for process, own in launches.groupby("process")
+    )
 
 
 def _devices(capture: Capture) -> list[int]:

@@ -37,7 +37,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     marks, ranges = ranges[is_mark], ranges[~is_mark]
     candidates = _step_ranges(ranges, pattern, notes)
     capture = replace(capture, ranges=ranges.drop(candidates.index))
-    steps = candidates[_in_windows(candidates, marks) & ~_holding(candidates, marks, markers.VOID)]
+    steps = candidates[_in_windows(candidates, marks, notes) & ~_holding(candidates, marks, markers.VOID)]
     cut = _holding(steps, marks, markers.CUT)
     if not cut.all():
         steps = steps[~cut]
@@ -108,12 +108,16 @@ def _window_marks(marks: pd.DataFrame) -> pd.DataFrame:
     return marks[_matches(marks, lambda name: name.partition(" ")[0] == markers.WINDOW)]
 
 
-def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame) -> NDArray[np.bool_]:
+def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame, notes: list[str]) -> NDArray[np.bool_]:
     """nsys stops a few steps late and records every rank, so the window's own marks pick its steps."""
     opens = _window_marks(marks)
-    if opens.empty:
+    ends = marks[marks["name"] == markers.WINDOW_END]
+    if opens.empty and ends.empty:
         return np.ones(len(steps), dtype=bool)
-    edges = pd.concat([opens.assign(opened=True), marks[marks["name"] == markers.WINDOW_END].assign(opened=False)])
+    if opens.empty:
+        notes.append("Recording began late, so the window's first steps may be missing.")
+        opens = ends.assign(start=BEFORE_CAPTURE)
+    edges = pd.concat([opens.assign(opened=True), ends.assign(opened=False)])
     last = pd.merge_asof(steps, edges.sort_values("start")[["start", "process", "opened"]], on="start", by="process")
     return last["opened"].eq(True).to_numpy(dtype=bool)
 

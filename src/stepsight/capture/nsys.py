@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from stepsight.messages import Warner
 from stepsight.tools import COUNTERS_HINT, gist, nsys_path, run_tool
 
 START_TIMEOUT_S = 60
+_SETTLE_S = 0.25  # `nsys start` can return before the recorder inside the job has been switched on.
 
 
 @dataclass
@@ -40,6 +42,7 @@ class NsysSession:
             return gist(done.stdout)
         raw.with_suffix(".window").symlink_to(report)
         Path(self.folder, "recording").touch()
+        time.sleep(_SETTLE_S)
         return None
 
     def stop(self) -> Recorded:
@@ -66,6 +69,7 @@ class NsysSession:
 
 class NsysBackend(Backend):
     _last_writer: subprocess.Popen[bytes] | None = None
+    _hung = False
 
     def __init__(self, session: NsysSession, warner: Warner) -> None:
         self._session = session
@@ -74,9 +78,13 @@ class NsysBackend(Backend):
 
     def start(self, folder: Path) -> None:
         report = folder / "capture.nsys-rep"
+        if NsysBackend._hung:
+            raise StepsightError("nsys has stopped answering.")
+        NsysBackend._hung = True  # Stays so if a wait runs out, which then holds up no later window.
         if NsysBackend._last_writer is not None:  # A session records one window at a time.
             NsysBackend._last_writer.wait(START_TIMEOUT_S)
         refusal = self._session.start(report, counters=True)
+        NsysBackend._hung = False
         if refusal is None:
             return
         if failure := self._session.start(report, counters=False):

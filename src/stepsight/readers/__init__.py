@@ -16,6 +16,7 @@ from stepsight.readers.torch_trace import read_trace
 from stepsight.summary import Summary
 
 MAX_UNPACKED_BYTES = 8 * 2**30
+_MAX_SUMMARY_BYTES = 64 * 2**20
 _KINDS = "Give an .nsys-rep, an nsys .sqlite export or a torch.profiler trace (JSON, in UTF-8)."
 
 
@@ -60,5 +61,9 @@ def _read_plain(path: Path) -> Capture | Summary:
     text = head.decode("utf-8-sig", errors="replace")
     if not re.match(r"\s*[\[{]", text):
         raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
-    is_summary = re.search(r'"(schema_version|exposed_ms)"', text)  # The second comes first once keys are sorted.
-    return Summary.load(path) if is_summary else read_trace(path)
+    return Summary.load(path) if _is_summary(path) else read_trace(path)
+
+
+def _is_summary(path: Path) -> bool:
+    content = path.read_bytes() if path.stat().st_size <= _MAX_SUMMARY_BYTES else b""
+    return b'"schema_version"' in content and b'"traceEvents"' not in content

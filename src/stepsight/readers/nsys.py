@@ -89,7 +89,7 @@ class _Export:
             ranges=self._ranges(),
             samples=self._samples(),
             devices=self._devices(),
-            launch_calls=int(calls["name"].isin(launches).sum()),
+            launches=calls[calls["name"].isin(launches)],
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
         )

@@ -49,7 +49,7 @@ class Capture:
     ranges: pd.DataFrame  # `own` says that stepsight wrote it. Its marks are here too.
     samples: pd.DataFrame
     devices: dict[int, Device]
-    launch_calls: int  # Kernel and graph launches that the host made.
+    launches: pd.DataFrame  # The host's calls that launch a kernel or a graph, as CALLS.
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
 

@@ -122,7 +122,7 @@ def _capture(trace: _Trace) -> Capture:
         ranges=table(ranges, tables.RANGES),
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
-        launch_calls=sum(bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]),
+        launches=calls.loc[[bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]]],
         diagnostics=[],
         notes=[],
     )
@@ -149,7 +149,7 @@ def _range_name(label: str, marked: bool) -> tuple[str, int, bool] | None:
 
 def _device(found: _Properties) -> Device:
     return Device(
-        name=found.name,
+        name=found.name or f"GPU {found.id}",
         major=found.compute_major or None,
         warps=found.max_threads_per_multiprocessor // 32 or None,
         blocks=_MAX_BLOCKS.get((found.compute_major, found.compute_minor)),

@@ -23,8 +23,12 @@ class Background:
             with warner.attempt(action):
                 call()
 
-        self._last = threading.Thread(target=in_turn, name="stepsight-tracker", daemon=True)
-        self._last.start()
+        thread = threading.Thread(target=in_turn, name="stepsight-tracker", daemon=True)
+        try:
+            thread.start()
+            self._last = thread
+        except RuntimeError:  # Some versions of Python start no thread in an exit handler.
+            thread.run()
 
     def wait(self, timeout_s: float) -> bool:
         """Say whether every call has ended."""

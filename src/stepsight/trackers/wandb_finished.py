@@ -42,8 +42,8 @@ def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
         if not offline and wandb.Api(timeout=_TIMEOUT_S).run(path).state in ("running", "pending"):
             raise StepsightError(f"W&B run {path} is still running, and a second writer would collide. Let it end.")
         settings = wandb.Settings(
-            x_primary=False,
-            x_update_finish_state=False,
+            x_primary=offline,
+            x_update_finish_state=offline,  # An offline run has no state to keep, and older clients hang without this.
             x_disable_meta=True,
             x_disable_stats=True,
             x_save_requirements=False,
