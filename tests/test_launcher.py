@@ -89,7 +89,11 @@ def test_two_windows_reach_wandb_and_a_secret_reaches_no_file(nsys):
 
 def test_arguments_and_output_stay_out_of_the_report_though_plain_nsys_keeps_them(nsys):
     token = f"tok{secrets.token_hex(12)}"
-    job = script("import sys, stepsight\nfor _ in stepsight.Profiler(0, 2).steps('ab'): print(sys.argv[1], flush=True)")
+    job = script("""
+        import subprocess, sys, stepsight
+        for _ in stepsight.Profiler(0, 2).steps("ab"):
+            subprocess.run([sys.executable, "-c", "import nvtx, sys; nvtx.mark('m'); print(sys.argv[1])", sys.argv[1]])
+    """)
     assert run(*RUN, "--", PYTHON, job, token).stdout == f"{token}\n" * 2
     assert spans() == [(0, 2)]
     assert files_holding(token, "stepsight-out", nsys) == []

@@ -38,7 +38,12 @@ def raw(nsys, token):
     ]
     Path("raw").mkdir(), Path("out").mkdir()
     command = [nsys, "profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none", "-o", "raw/a", PYTHON, script(JOB)]
-    subprocess.run(command, env=tool_environment(), check=True, capture_output=True)
+    subprocess.run(
+        command,
+        env=tool_environment() | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")},
+        check=True,
+        capture_output=True,
+    )
     for process in bystanders:
         process.kill(), process.wait()
     assert {file.suffix for file in files_holding(token, "raw", nsys)} >= {".sqlite", ".text"}

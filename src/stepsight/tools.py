@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stepsight.errors import StepsightError
 
-# nsys copies its environment into every report. Whole names only: a prefix would let NCCL_MY_TOKEN through.
+# nsys copies its own environment into a report. Whole names only: a prefix would let NCCL_MY_TOKEN through.
 ALLOWED_VARIABLES = (
     "CUDA_DEVICE_ORDER",
     "CUDA_VISIBLE_DEVICES",

@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from jobs.tiny import loader, model_class, trainer
-from support import EXAMPLES, PYTHON, STEPSIGHT, OfflineRun, files_holding, run, windows
+from support import EXAMPLES, PYTHON, STEPSIGHT, OfflineRun, files_holding, run, script, windows
 
 from stepsight.lightning import StepsightCallback
 
@@ -59,6 +59,32 @@ def test_validation_and_epochs_add_no_kernels_to_a_window():
         assert broken["phases"][phase]["gpu_ms"] > 0
     # Lightning sets up its logged metrics anew in each epoch.
     assert plain["gpu"]["kernel_count"] <= broken["gpu"]["kernel_count"] <= plain["gpu"]["kernel_count"] + 4
+
+
+def test_a_job_gets_no_context_on_a_gpu_that_it_does_not_use():
+    job = """
+        import torch, stepsight
+        torch.cuda.init()
+        with stepsight.Profiler(skip=4, count=2) as profiler:
+            list(profiler.steps(range(8)))
+        assert not torch._C._cuda_hasPrimaryContext(0)
+        assert not any("too late" in note for note in profiler.summaries[0].notes)
+    """
+    run(PYTHON, script(job))
+
+
+@pytest.mark.parametrize("tool", ["torch", "nsys"])
+def test_sigterm_keeps_a_windows_kernels(tool, nsys):
+    job = """
+        import os, torch, stepsight
+        x = torch.ones(2**20, device="cuda")
+        for index in stepsight.Profiler(skip=2, count=5).steps(range(10)):
+            x += 1
+            if index == 5:
+                os.kill(os.getpid(), 15)
+    """
+    run(*STEPSIGHT, "run", "--tool", tool, "--", PYTHON, script(job), status=-15)
+    assert [(summary["steps"]["count"], summary["gpu"]["kernel_count"]) for summary in windows()] == [(3, 3)]
 
 
 def test_predict_includes_the_copy_back():

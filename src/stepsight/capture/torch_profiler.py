@@ -77,7 +77,7 @@ class TorchBackend(Backend):
                 self._profile.stop()
             self._profile.export_chrome_trace(str(self._file))
         del self._profile
-        late = self._gpu is None and device.cuda() is not None
+        late = self._gpu is None and bool(device.in_use())
         return Recorded(self._file, ["CUDA started inside the window, too late to be traced: raise skip."] * late)
 
     def _warm_up(self) -> None:

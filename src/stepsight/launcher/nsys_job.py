@@ -50,10 +50,10 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
     session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
     processes.adopt_orphans(True)
-    launched = False
+    own: list[int] = []
     try:
         with _launch(session) as link:
-            launched = True
+            own = processes.with_argument(session.name)
             details = json.dumps({"flags": flags, "session": asdict(session)})
             code = _run_job(link, session, order | {"environment": {**os.environ, LAUNCH_VARIABLE: details}})
             with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
@@ -62,7 +62,7 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
                 link.sendall(b".")  # Lets the supervisor end.
             return code
     finally:
-        _shut_down(session, launched)
+        _shut_down(session, own)
         shutil.rmtree(folder, ignore_errors=True)
         processes.adopt_orphans(False)
 
@@ -159,11 +159,13 @@ def _finish_windows(session: NsysSession) -> None:
     results.deliver(ANALYSIS_TIMEOUT_S)
 
 
-def _shut_down(session: NsysSession, launched: bool) -> None:
-    def gone() -> bool:
-        return not processes.with_argument(session.name)
+def _shut_down(session: NsysSession, own: list[int]) -> None:
+    """`own` are the session's processes. One that is ending has lost its arguments, but has yet to be reaped."""
 
-    if not processes.wait_until(gone, _SHUTDOWN_WAIT_S if launched else 1):
+    def gone() -> bool:
+        return not processes.with_argument(session.name) and not any(processes.send(pid, 0) for pid in own)
+
+    if not processes.wait_until(gone, _SHUTDOWN_WAIT_S if own else 1):
         with suppress(StepsightError):
             command = (session.nsys, "shutdown", f"--session={session.name}", "--kill=none")
             run_tool(*command, timeout=_SHUTDOWN_WAIT_S, env=session.environment)
