@@ -146,6 +146,21 @@ def test_an_nsys_that_hangs_holds_up_one_window_only(nsys):
     assert (done.stdout, done.stderr.count("did not answer"), Path("starts").read_text()) == ("a b c\n", 1, "\n")
 
 
+def test_a_long_tmpdir_a_change_of_folder_and_shadowing_files_do_no_harm(nsys):
+    (long := Path("t" * 60, "50% é").absolute()).mkdir(parents=True)
+    Path("nsys").symlink_to(nsys)
+    Path("pandas.py").write_text("raise ImportError")
+    job = """
+        import os, stepsight
+        profiler = stepsight.Profiler(0, 2)
+        os.chdir(os.environ["TMPDIR"])
+        list(profiler.steps("ab"))
+    """
+    run(*RUN, "--", PYTHON, script(job), env={"TMPDIR": str(long), "STEPSIGHT_NSYS": "./nsys"})
+    assert [summary["source"]["tool"] for summary in windows()] == ["nsys"]
+    assert list(long.glob("stepsight-*")) == []
+
+
 def test_streams_files_arguments_and_status_pass_through(nsys):
     with open("extra", "w") as extra:
         shell = f'cat; printf "%s|" "$@"; echo err >&2; echo more >&{extra.fileno()}; exit 42'

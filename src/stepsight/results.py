@@ -31,13 +31,17 @@ class _Analysis:
         self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
         env = {name: value for name, value in os.environ.items() if name not in _INJECTED}
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        # The script's own folder goes last, so that none of its files stands in for a module that the worker needs.
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
+        if recorded.nsys is not None:
+            env["STEPSIGHT_NSYS"] = recorded.nsys
         env["OMP_NUM_THREADS"] = env["OPENBLAS_NUM_THREADS"] = "1"
         written = recorded.writer and recorded.writer.stdout
         arguments = [str(recorded.raw or recorded.file), str(recorded.file), *recorded.notes]
         self.worker = subprocess.Popen(
             [sys.executable, "-W", "ignore", "-m", "stepsight.worker", *arguments],
             env=env,
+            cwd=recorded.file.parent,
             stdin=written or subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,

@@ -87,6 +87,21 @@ def test_sigterm_keeps_a_windows_kernels(tool, nsys):
     assert [(summary["steps"]["count"], summary["gpu"]["kernel_count"]) for summary in windows()] == [(3, 3)]
 
 
+@pytest.mark.parametrize("tool", ["torch", "nsys"])
+def test_loader_processes_may_be_forked_inside_a_window(tool, nsys):
+    job = """
+        import torch, stepsight
+        loader = torch.utils.data.DataLoader(torch.ones(4, 256), num_workers=2, pin_memory=True)
+        with stepsight.Profiler(skip=6, count=4) as profiler:
+            for _ in range(4):
+                for batch in profiler.steps(loader):
+                    batch.cuda(non_blocking=True).add_(1)
+    """
+    run(*STEPSIGHT, "run", "--tool", tool, "--", PYTHON, script(job))
+    (summary,) = windows()
+    assert (summary["gpu"]["kernel_count"], summary["copies"]["h2d"]["bytes"]) == (4, 4096)
+
+
 def test_predict_includes_the_copy_back():
     trainer(pl, StepsightCallback(skip=2, count=3), accelerator="gpu", devices=1).predict(Tiny(), loader(5))
     copies = windows()[0]["copies"]

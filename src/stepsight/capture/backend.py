@@ -12,6 +12,7 @@ class Recorded:
     file: Path
     notes: list[str] = field(default_factory=list)
     raw: Path | None = None  # An nsys report with secrets in it, which becomes `file` once they are removed.
+    nsys: str | None = None  # The one that wrote it, and so can read it.
     writer: subprocess.Popen[bytes] | None = None  # Still writing the file; its stdout closes when it is done.
 
 

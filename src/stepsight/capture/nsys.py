@@ -64,7 +64,7 @@ class NsysSession:
 
     def windows(self) -> list[Recorded]:
         links = sorted(Path(self.folder).glob("*.window"))
-        return [Recorded(link.readlink(), raw=link.with_suffix(".nsys-rep")) for link in links]
+        return [Recorded(link.readlink(), raw=link.with_suffix(".nsys-rep"), nsys=self.nsys) for link in links]
 
 
 class NsysBackend(Backend):
