@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 
@@ -18,6 +19,12 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for kind in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / f"wandb-{kind.lower()}"))
+
+
+@pytest.fixture
+def token():
+    """A secret to plant."""
+    return f"tok{secrets.token_hex(12)}"
 
 
 def _tool(name):

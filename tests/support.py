@@ -35,6 +35,15 @@ def script(text, name="job.py"):
     return name
 
 
+def executable(name, body):
+    """Write a shell script that stands in for a tool, and give its path."""
+    path = Path(name).absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
 def wait_for(condition, timeout=90):
     deadline = time.monotonic() + timeout
     while not condition():

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import DATA, STEPSIGHT, run
+from support import DATA, STEPSIGHT, executable, run
 
 import stepsight
 
@@ -66,10 +66,8 @@ def test_doctor_makes_a_real_report_and_shows_no_key(nsys, ncu):
 @pytest.mark.parametrize(("importer", "cause"), [("echo no libdw.so.1", "install libdw1"), ("true", "out of order")])
 def test_doctor_notices_an_nsys_that_cannot_make_a_report(importer, cause):
     nsys = 'test "$1" = --version && echo version 2025.1.1 || { echo out of order; exit 1; }'
-    for name, body in {"kit/target/nsys": nsys, "kit/host/QdstrmImporter": importer}.items():
-        Path(name).parent.mkdir(parents=True)
-        Path(name).write_text(f"#!/bin/sh\n{body}\n")
-        Path(name).chmod(0o755)
+    executable("kit/target/nsys", nsys)
+    executable("kit/host/QdstrmImporter", importer)
     found = checks(run(*STEPSIGHT, "doctor", env={"STEPSIGHT_NSYS": "kit/target/nsys"}, status=1).stdout)
     assert found["nsys report"][0] == "fail"
     assert cause in found["nsys report"][1]

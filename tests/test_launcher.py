@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import secrets
 import signal
 import subprocess
 from pathlib import Path
@@ -15,6 +14,7 @@ from support import (
     ROOT,
     STEPSIGHT,
     OfflineRun,
+    executable,
     files_holding,
     query,
     run,
@@ -60,13 +60,10 @@ def waiting(nsys):
 
 
 def fake_nsys(body):
-    Path("nsys").write_text(f"#!/bin/sh\n{body}\n")
-    Path("nsys").chmod(0o755)
-    return {"STEPSIGHT_NSYS": str(Path("nsys").absolute())}
+    return {"STEPSIGHT_NSYS": executable("nsys", body)}
 
 
-def test_two_windows_reach_wandb_and_a_secret_reaches_no_file(nsys):
-    token = f"tok{secrets.token_hex(12)}"
+def test_two_windows_reach_wandb_and_a_secret_reaches_no_file(nsys, token):
     job = (PYTHON, JOBS / "tiny.py", "--callback", 3, 2, 5, "--wandb")
     done = run(*RUN, "--upload-raw", "--", *job, env={"BUILD_FLAVOUR": token, "CUDA_FLAVOUR": token})
     assert done.stdout.startswith(f"the job sees {token[::-1]}\n")
@@ -87,8 +84,7 @@ def test_two_windows_reach_wandb_and_a_secret_reaches_no_file(nsys):
     assert stepsight.summarize(first).to_dict()["steps"] == windows()[0]["steps"]
 
 
-def test_arguments_and_output_stay_out_of_the_report_though_plain_nsys_keeps_them(nsys):
-    token = f"tok{secrets.token_hex(12)}"
+def test_arguments_and_output_stay_out_of_the_report_though_plain_nsys_keeps_them(nsys, token):
     job = script("""
         import subprocess, sys, stepsight
         for _ in stepsight.Profiler(0, 2).steps("ab"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EXAMPLES, PYTHON, phases_by_step, run, script, spans, windows
+from support import EXAMPLES, PYTHON, executable, phases_by_step, run, script, spans, windows
 
 import stepsight
 from stepsight import Profiler, StepsightError, annotate
@@ -115,9 +115,7 @@ def test_an_unwritable_folder_warns_once_and_the_job_goes_on(capsys):
 
 
 def test_a_hung_analysis_is_ended_and_the_capture_is_kept(monkeypatch, capsys):
-    Path("hang").write_text("#!/bin/sh\nsleep 600\n")
-    Path("hang").chmod(0o755)
-    monkeypatch.setattr("sys.executable", str(Path("hang").absolute()))
+    monkeypatch.setattr("sys.executable", executable("hang", "sleep 600"))
     monkeypatch.setattr("stepsight.results.ANALYSIS_TIMEOUT_S", 0.5)
     assert loop()[0].summaries == []
     assert "To try again: stepsight summarize" in capsys.readouterr().err

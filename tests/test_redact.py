@@ -1,7 +1,6 @@
 """Secrets that nsys takes from other processes, on real reports."""
 
 import os
-import secrets
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,11 +18,6 @@ JOB = """
         with nvtx.annotate("step"), nvtx.annotate(f"lr={index % 3}"):
             pass
 """
-
-
-@pytest.fixture
-def token():
-    return f"tok{secrets.token_hex(12)}"
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Lightning on a GPU."""
 
-import secrets
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -16,8 +15,8 @@ TENSOR, ACTIVE, COPY = (f"stepsight/{key}_pct" for key in ("tensor_kernel_time",
 
 
 @pytest.mark.parametrize("launcher", [(), (*STEPSIGHT, "run", "--")], ids=["plain", "launched"])
-def test_the_examples_figures_follow_precision_and_pinning(launcher, nsys):
-    token, rows = f"tok{secrets.token_hex(12)}", {}
+def test_the_examples_figures_follow_precision_and_pinning(launcher, nsys, token):
+    rows = {}
     for name, flags in {"bf16": (), "fp32": ("--precision", "32-true"), "pageable": ("--pageable",)}.items():
         Path(name).mkdir()
         done = run(*launcher, PYTHON, EXAMPLES / "train_lightning.py", *flags, cwd=name, env={"COLOUR": token})
