@@ -131,8 +131,10 @@ def test_refused_counters_are_explained_and_the_window_goes_on(nsys):
     assert ["ERR_NVGPUCTRPERM" in summary["notes"][0] for summary in windows()] == [True, True]
 
 
-def test_an_nsys_that_hangs_holds_up_one_window_only(nsys):
-    env = fake_nsys(f'test "$1" = start && echo >> {Path("starts").absolute()} && exec sleep 600; exec "{nsys}" "$@"')
+@pytest.mark.parametrize("first", ["", 'case "$*" in *gpu-metrics*) exit 1;; esac'], ids=["at-once", "on-the-retry"])
+def test_an_nsys_that_hangs_holds_up_one_window_only(first, nsys):
+    hang = f'test "$1" = start && echo >> {Path("starts").absolute()} && exec sleep 600'
+    env = fake_nsys(f'{first}\n{hang}\nexec "{nsys}" "$@"')
     job = """
         import stepsight, stepsight.capture.nsys
         stepsight.capture.nsys.START_TIMEOUT_S = 2

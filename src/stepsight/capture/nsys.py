@@ -84,13 +84,13 @@ class NsysBackend(Backend):
         if NsysBackend._last_writer is not None:  # A session records one window at a time.
             NsysBackend._last_writer.wait(START_TIMEOUT_S)
         refusal = self._session.start(report, counters=True)
+        failure = self._session.start(report, counters=False) if refusal else None
         NsysBackend._hung = False
-        if refusal is None:
-            return
-        if failure := self._session.start(report, counters=False):
+        if failure:
             raise StepsightError(f"nsys did not start recording: {failure} `stepsight doctor` may say why.")
-        self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
-        self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
+        if refusal:
+            self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
+            self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
 
     def stop(self) -> Recorded:
         recorded = self._session.stop()
