@@ -2,6 +2,7 @@ import os
 import secrets
 
 import pytest
+from support import StandIn
 
 from stepsight import StepsightError
 from stepsight.tools import find_tool
@@ -42,3 +43,11 @@ def nsys():
 @pytest.fixture
 def ncu():
     return _tool("ncu")
+
+
+@pytest.fixture
+def stand_in(ncu, monkeypatch):
+    """Puts a stand-in for ncu's measuring in place. Call it to change its settings."""
+    tools = StandIn(ncu)
+    monkeypatch.setenv("STEPSIGHT_NCU", tools.path)
+    return tools

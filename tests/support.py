@@ -94,6 +94,27 @@ def files_holding(secret, folder, nsys):
     return [file for file in Path(folder).rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
 
 
+class StandIn:
+    """An ncu for a machine with no GPU: see jobs/stand_in_ncu.py."""
+
+    def __init__(self, real):
+        self._folder = Path("stand-in").absolute()
+        self._real = real
+        settings = self._folder / "settings.json"
+        self.path = executable(self._folder / "ncu", f'exec {PYTHON} {JOBS}/stand_in_ncu.py "{settings}" "$@"')
+        self()
+
+    def __call__(self, report="gpt-bf16-sections.ncu-rep", launches=12, **more):
+        files = {"report": str(unpack(report, self._folder / "report")), "calls": str(self._folder / "calls")}
+        (self._folder / "settings.json").write_text(
+            json.dumps({"real": self._real, "launches": launches} | files | more)
+        )
+
+    def calls(self):
+        file = self._folder / "calls"
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
 class OfflineRun:
     """The only offline W&B run under a folder, read from its transaction log."""
 

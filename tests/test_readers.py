@@ -128,7 +128,7 @@ BAD = {
     "cut-json": (TRACE[:50_000], "cut short"),
     "cut-gzip": (gzip.compress(TRACE, 1)[:50_000], "cut short"),
     "cut-export": (EXPORT[:500_000], "cut short"),
-    "ncu": (b"NVR\0\2\0", "Nsight Compute"),
+    "ncu": (b"NVR\0\2\0", "cut short"),
     "newer-summary": (b'{"schema_version": 2}', "Upgrade"),
 }
 
@@ -162,6 +162,9 @@ def test_unpacking_has_a_limit(monkeypatch):
 
 def test_a_stored_summary_opens_whole():
     stored = DATA / "summary-v1.json"
-    assert Summary.load(stored).to_dict() == summarize(stored).to_dict() == json.loads(stored.read_text())
+    opened, written = Summary.load(stored).to_dict(), json.loads(stored.read_text())
+    assert opened == summarize(stored).to_dict()
+    unmeasured = dict.fromkeys(opened["kernels"][0])
+    assert opened == {"ncu": None} | written | {"kernels": [unmeasured | kernel for kernel in written["kernels"]]}
     Path("reordered.json").write_text(json.dumps(dict(reversed(json.loads(stored.read_text()).items()))))
     assert summarize("reordered.json") == Summary.load(stored)

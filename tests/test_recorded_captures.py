@@ -25,7 +25,7 @@ def check(summary, values):
 
 
 def stored(folder, name):
-    return folder / (name if name.endswith(".gz") else f"{name}.xz")
+    return folder / (name if name.endswith((".gz", ".csv")) else f"{name}.xz")
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -34,11 +34,13 @@ def test_own_capture(name):
     assert not any("lost" in note for note in summary.notes)
 
 
-@pytest.mark.parametrize("name", [name for name in OTHERS if name.startswith(("nsys/", "kineto/"))])
+@pytest.mark.parametrize("name", [name for name in OTHERS if name.startswith(("nsys/", "kineto/", "ncu"))])
 def test_other_peoples_capture(name):
     values = OTHERS[name]["values"]
     if values.get("error"):
-        with pytest.raises(StepsightError, match="launches, but no kernel was recorded"):
+        with pytest.raises(
+            StepsightError, match="ERR_NVGPUCTRPERM.*SYS_ADMIN" if "ncu" in name else "no kernel was recorded"
+        ):
             summarize(stored(PUBLIC, name), whole=True)
     else:
         check(summarize(stored(PUBLIC, name), whole=True), values)

@@ -6,13 +6,20 @@ import os
 from typing import Any
 
 from stepsight.messages import Warner
-from stepsight.settings import LAUNCH_VARIABLE, disabled
+from stepsight.settings import LAUNCH_VARIABLE, disabled, launch_details
 
 
 def callbacks() -> list[Any]:
     if LAUNCH_VARIABLE in os.environ and not disabled():
         with Warner().attempt("add the Lightning callback"):
+            from stepsight.ending import follow_spawned_workers
             from stepsight.lightning import LauncherCallback
+            from stepsight.lightning_trial import silence_loggers
 
+            details = launch_details()
+            if details.get("repeat"):
+                silence_loggers()
+            if details.get("flags", {}).get("stop_after_window"):
+                follow_spawned_workers()
             return [LauncherCallback()]
     return []

@@ -16,6 +16,7 @@ from stepsight.capture.baseline import Baseline
 from stepsight.capture.choose import advise_on_tool, choose_backend
 from stepsight.capture.recording import Recording
 from stepsight.capture.sigterm import SigtermGuard
+from stepsight.ending import end_job
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, Results
 from stepsight.settings import DEFAULT_OUT_DIR, Settings
@@ -65,7 +66,7 @@ class Engine:
         self._schedule = Schedule(settings.skip, settings.count, settings.every)
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
         self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner)
-        self.results = Results(self._trackers.find, settings.upload_raw, self.warner)
+        self.results = Results(self._trackers.for_logging, settings.upload_raw, self.warner)
         self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
         self._baseline = Baseline()
         self._baseline_ms: float | None = None
@@ -94,6 +95,7 @@ class Engine:
         number = self.next_number
         if self._pid is None:
             self._begin_run(number)
+        self._end_job_if_done()
         if not self._rank:
             self._follow_schedule(number, number if global_step is None else global_step)
         self._step = ranges.begin(markers.STEP, number)
@@ -123,6 +125,7 @@ class Engine:
         self._end_ranges()
         if last:
             self._stop_recording()
+        self._end_job_if_done()
 
     @_harmless
     def drop_step(self, ran: bool) -> None:
@@ -181,6 +184,16 @@ class Engine:
         if not self._rank:
             advise_on_tool(self._settings.tool, self.warner)
 
+    def _end_job_if_done(self) -> None:
+        """Every rank ends at the same step, so that none waits in a collective."""
+        if self._settings.stop_after_window:
+            window = self._schedule.upcoming(self._first_number or 0)
+            if window is None or self.next_number >= window.stop:
+                with self.warner.attempt("finish the window"):
+                    device.synchronize()
+                self.close()
+                end_job(self._rank or 0)
+
     def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
         if self._pid == os.getpid():
             self.close(patience_s=patience_s)
@@ -211,8 +224,9 @@ class Engine:
             self.warner.warn("another stepsight window is open in this process, so this one is skipped.")
             return
         self._trackers.before_run_finishes(self.close)
+        self._trackers.hand_over(self._settings.upload_raw)
         give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
-        backend = choose_backend(self._torch_reserved, give_way, self.warner)
+        backend = choose_backend(self._settings.selection, self._torch_reserved, give_way, self.warner)
         device.synchronize()
         fresh = self._baseline.take_ms()
         self._baseline_ms = fresh or self._baseline_ms

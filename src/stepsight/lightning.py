@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.capture import ranges
+from stepsight.ending import WindowDone
 from stepsight.engine import Engine
+from stepsight.lightning_trial import write_no_checkpoints
 from stepsight.messages import Warner
-from stepsight.settings import DEFAULT_OUT_DIR, disabled, make_settings
+from stepsight.settings import DEFAULT_OUT_DIR, disabled, launch_details, make_selection, make_settings
 from stepsight.summary import Summary
 
 
@@ -49,8 +51,12 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
         trackers: Iterable[Any] | None = None,
         tool: str | None = None,
         upload_raw: bool = False,
+        launch_skip: int | None = None,
+        launch_count: int | None = None,
+        kernel: str | None = None,
     ) -> None:
-        self._settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw)
+        selection = make_selection(launch_skip, launch_count, kernel)
+        self._settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw, selection)
         self.summaries: list[Summary] = []
         self._warner = Warner()
         self._has_fitted = False
@@ -107,6 +113,11 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(exception)
+        if isinstance(exception, WindowDone):  # Or Lightning would mark the loggers' runs as failed.
+            loggers, trainer.loggers = trainer.loggers, []
+            for logger in loggers:
+                with self._warner.attempt("finish a logger"):
+                    logger.finalize("success")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish()
@@ -166,3 +177,8 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
 
 class LauncherCallback(StepsightCallback):
     """What `stepsight run` adds to every Trainer. It stands down where the script has its own."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if launch_details().get("no_checkpoints"):
+            with self._warner.attempt("turn checkpoints off"):
+                write_no_checkpoints(trainer)

@@ -21,7 +21,8 @@ def say(text: str) -> None:
 class Warner:
     """Gives each kind of warning once."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_goes_on: bool = True) -> None:
+        self._job_goes_on = job_goes_on
         self._given: set[str] = set()
 
     def warn(self, text: str, kind: str | None = None) -> None:
@@ -30,7 +31,8 @@ class Warner:
             say(f"warning: {text}")
 
     def failed(self, action: str, error: Exception) -> None:
-        self.warn(f"could not {action}, and the job goes on. {describe(error)}", kind=action)
+        cause = describe(error)
+        self.warn(f"could not {action}{', and the job goes on' * self._job_goes_on}. {cause}", kind=action)
 
     @contextmanager
     def attempt(self, action: str) -> Iterator[None]:

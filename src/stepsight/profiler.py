@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from stepsight.ending import WindowDone
 from stepsight.engine import Engine
-from stepsight.settings import disabled, make_settings
+from stepsight.settings import disabled, make_selection, make_settings
 from stepsight.summary import Summary
 
 _T = TypeVar("_T")
@@ -29,6 +30,9 @@ class Profiler:
             that the job already uses.
         tool: "torch", "nsys" or "ncu". The last two have to start the job, so this prints the command for that.
         upload_raw: Send the raw capture to the tracker too.
+        launch_skip: Under ncu, the matching launches to pass over, from the window's start.
+        launch_count: Under ncu, the launches to measure.
+        kernel: Under ncu, a regular expression to find in the demangled names of the kernels to measure.
     """
 
     def __init__(
@@ -41,8 +45,12 @@ class Profiler:
         trackers: Iterable[Any] | None = None,
         tool: str | None = None,
         upload_raw: bool = False,
+        launch_skip: int | None = None,
+        launch_count: int | None = None,
+        kernel: str | None = None,
     ) -> None:
-        settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw)
+        selection = make_selection(launch_skip, launch_count, kernel)
+        settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw, selection)
         self._engine = None if disabled() else Engine(settings)
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
@@ -126,6 +134,7 @@ class Profiler:
         if began is None:
             return
         if time.perf_counter() - began >= self._last_body_s / 2:
-            engine.end_step()
+            with suppress(WindowDone):  # Python may be closing the generator, where nothing can be raised.
+                engine.end_step()
         engine.drop_step(ran=True)
         engine.pause()

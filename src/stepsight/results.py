@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import signal
@@ -12,16 +13,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from stepsight.capture.backend import Recorded
 from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
+from stepsight.settings import STEPS_VARIABLE, launch_details
 from stepsight.summary import PAGE_FILE, SUMMARY_FILE, Summary
 from stepsight.trackers import Tracker
 
 ANALYSIS_TIMEOUT_S = 180
 MAX_WORKERS = 4
-
 _INJECTED = ("LD_PRELOAD", "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH")
 
 
@@ -35,6 +37,7 @@ class _Analysis:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
         if recorded.nsys is not None:
             env["STEPSIGHT_NSYS"] = recorded.nsys
+        env[STEPS_VARIABLE] = json.dumps(recorded.steps)
         env["OMP_NUM_THREADS"] = env["OPENBLAS_NUM_THREADS"] = "1"
         written = recorded.writer and recorded.writer.stdout
         arguments = [str(recorded.raw or recorded.file), str(recorded.file), *recorded.notes]
@@ -73,6 +76,10 @@ class _Analysis:
         raise StepsightError((complaint or f"The analysis {ending}.") + again)
 
 
+def show(summary: Summary, folder: Path) -> None:
+    say(f"{summary!r}\n\n  Saved in {folder}")
+
+
 class Results:
     def __init__(self, find_trackers: Callable[[], list[Tracker]], upload_raw: bool, warner: Warner) -> None:
         self.summaries: list[Summary] = []
@@ -104,7 +111,8 @@ class Results:
         with self._warner.attempt("summarize a window"):
             summary = analysis.result()
             capture = analysis.recorded.file.with_name(summary.source.file)
-            say(f"{summary!r}\n\n  Saved in {capture.parent}")
+            if not launch_details().get("launcher_reports"):
+                show(summary, capture.parent)
             self.summaries.append(summary)
             files = [capture.with_name(SUMMARY_FILE), capture.with_name(PAGE_FILE)] + [capture] * self._upload_raw
             for tracker in self._find_trackers():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import Any
 from stepsight.errors import SettingsError
 from stepsight.messages import say
 
-LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and its nsys session.
+LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and how to reach its tool.
+STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
 DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
 TRACKER_NAMES = ("wandb",)
@@ -28,6 +30,28 @@ def launch_details() -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """The launches that ncu measures. None leaves the choice to the defaults."""
+
+    launch_skip: int | None = None
+    launch_count: int | None = None
+    kernel: str | None = None
+
+
+def make_selection(launch_skip: int | None, launch_count: int | None, kernel: str | None) -> Selection:
+    if kernel is not None:
+        try:
+            kernel = re.compile(kernel.removeprefix("regex:")).pattern  # The prefix is ncu's own habit.
+        except (re.error, AttributeError, TypeError) as error:
+            raise SettingsError(f"kernel is {kernel!r}; it must be a regular expression, as text ({error}).") from None
+    return Selection(
+        None if launch_skip is None else _whole("launch_skip", launch_skip, 0),
+        None if launch_count is None else _whole("launch_count", launch_count, 1),
+        kernel,
+    )
+
+
+@dataclass(frozen=True)
 class Settings:
     skip: int
     count: int
@@ -36,6 +60,8 @@ class Settings:
     trackers: tuple[Any, ...] | None
     tool: str | None
     upload_raw: bool
+    selection: Selection = Selection()
+    stop_after_window: bool = False
 
 
 def make_settings(
@@ -46,6 +72,7 @@ def make_settings(
     trackers: Any,
     tool: str | None,
     upload_raw: bool,
+    selection: Selection | None = None,
 ) -> Settings:
     """Check a front end's arguments, then lay the launcher's flags over them."""
     count = _whole("count", count, 1)
@@ -63,7 +90,8 @@ def make_settings(
     flags = launch_details().get("flags", {})
     if "out_dir" in flags:
         flags["out_dir"] = Path(flags["out_dir"])
-    settings = replace(settings, **flags)
+    chosen = {name: flags.pop(name) for name in vars(Selection()) if name in flags}
+    settings = replace(settings, selection=replace(selection or Selection(), **chosen), **flags)
     if settings.every is not None and settings.every < settings.count:
         say(f"warning: count={settings.count} is over every={settings.every}, so windows hold {settings.every} steps.")
         settings = replace(settings, count=settings.every)

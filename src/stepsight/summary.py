@@ -73,16 +73,62 @@ class Copies(Struct):
     overhead_pct: float | None = None
 
 
+class Ncu(Struct):
+    file: str
+    launch_count: int
+    coverage_pct: float | None
+    tensor_ms: float | None
+
+
+class Stall(Struct):
+    reason: str
+    pct: float
+
+
+class Advice(Struct):
+    rule: str
+    title: str | None
+    message: str
+    speedup_pct: float | None
+    speedup_scope: str | None
+
+
+class SourceLine(Struct):
+    file: str
+    line: int
+    text: str | None
+    samples_pct: float
+
+
 class Kernel(Struct):
     name: str
     short_name: str
     count: int
-    ms: float
+    ms: float | None
     tensor_core: bool | None
     tensor_active_pct: float | None
     grid: list[int] | None
     block: list[int] | None
     theoretical_occupancy_pct: float | None
+    # Only Nsight Compute measures the rest.
+    ncu_launches: int | None = None
+    verdict: str | None = None
+    compute_pct: float | None = None
+    memory_pct: float | None = None
+    achieved_occupancy_pct: float | None = None
+    occupancy_limit: str | None = None
+    tensor_ops: int | None = None
+    dram_gb_per_s: float | None = None
+    l1_hit_pct: float | None = None
+    l2_hit_pct: float | None = None
+    issue_active_pct: float | None = None
+    active_warps: float | None = None
+    eligible_warps: float | None = None
+    stalls: list[Stall] | None = None
+    excessive_sectors: int | None = None
+    excessive_sectors_pct: float | None = None
+    advice: list[Advice] | None = None
+    source_lines: list[SourceLine] | None = None
 
 
 class Summary(Struct, kw_only=True):
@@ -90,12 +136,13 @@ class Summary(Struct, kw_only=True):
 
     schema_version: int = SCHEMA_VERSION
     source: Source
-    window_ms: float
+    window_ms: float | None
     steps: Steps
     phases: dict[str, Phase]
     gpu: Gpu = field(default_factory=Gpu)
     tensor: Tensor = field(default_factory=Tensor)
     copies: Copies = field(default_factory=Copies)
+    ncu: Ncu | None = None
     kernel_rows: list[Kernel] = field(default_factory=list, name="kernels")
     notes: list[str] = []
 

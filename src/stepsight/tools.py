@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
@@ -95,6 +96,17 @@ def gist(output: str) -> str:
     return (text.rstrip(".:") or "It gave no reason") + "."
 
 
+def known_options(tool: str, *options: str) -> list[str]:
+    """Those of the options that this version of the tool takes."""
+    usage = _usage(tool)
+    return [option for option in options if option.partition("=")[0] + " " in usage]
+
+
+@functools.cache
+def _usage(tool: str) -> str:
+    return run_tool(tool, "--help", timeout=30).stdout
+
+
 def nsys_path(path: Path) -> str:
-    """nsys expands % patterns in the names of its outputs."""
+    """nsys and ncu expand % patterns in the names of their outputs."""
     return str(path).replace("%", "%%")

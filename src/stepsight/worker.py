@@ -6,12 +6,16 @@ The worker reads standard input to its end first. That is the output of the tool
 
 from __future__ import annotations
 
+import json
+import os
 import sys
 from pathlib import Path
 
+from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
 from stepsight.errors import StepsightError, describe
 from stepsight.redact import publish
+from stepsight.settings import STEPS_VARIABLE
 from stepsight.tools import LIBDW_HINT, gist
 
 
@@ -24,6 +28,8 @@ def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
         capture = publish(written, capture, notes)
     summary = summarize(capture)
     summary.notes[:0] = notes
+    if steps := json.loads(os.environ.get(STEPS_VARIABLE, "null")):
+        add_steps(summary, steps)
     summary.save(capture.parent)
 
 

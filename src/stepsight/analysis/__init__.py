@@ -19,6 +19,12 @@ from stepsight.summary import Gpu, Source, Summary
 
 
 def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None) -> Summary:
+    return analyse_with_scope(capture, file, whole, step_range)[0]
+
+
+def analyse_with_scope(
+    capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None
+) -> tuple[Summary, Scope]:
     if len(capture.launches) and capture.kernels.empty and capture.graphs.empty:
         raise StepsightError(
             f"the host made {len(capture.launches)} launches, but no kernel was recorded. This happens when the driver "
@@ -37,7 +43,7 @@ def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pat
     )
     if not has_gpu:
         notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
-        return summary
+        return summary, scope
     if lost := _lost_launches(capture, scope):
         notes.append(
             f"{lost} launches have no kernel in the capture. Unless they went into a CUDA graph that was being "
@@ -48,7 +54,7 @@ def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pat
     summary.kernel_rows = kernel_rows(capture, scope.counted.kernels, notes)
     summary.tensor = tensor_figures(capture, scope, devices, summary.kernel_rows, notes)
     summary.copies = copy_figures(capture, scope, devices, notes)
-    return summary
+    return summary, scope
 
 
 def _lost_launches(capture: Capture, scope: Scope) -> int:

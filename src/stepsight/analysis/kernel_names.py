@@ -77,6 +77,18 @@ def short_name(name: str) -> str:
     return short if len(short) <= _MAX_SHORT else short[: _MAX_SHORT - 3] + "..."
 
 
+def spelling_free(name: str) -> tuple[str, ...]:
+    """What is left of a name without the casts, namespaces and parameter lists that each tool writes its own way."""
+    name = re.sub(r"\(instance (\d+)\)", r"#\1", "".join(_split(name)))
+    removed = 1
+    while removed:
+        name, removed = re.subn(r"\([^()]*\)", " ", name)
+    words = re.findall(r"\d+|[A-Za-z_]\w*", re.sub(r"\b\w+::|\b(\d+)[ul]+\b", r"\1", name))
+    return tuple(
+        {"true": "1", "false": "0"}.get(word, word) for word in words if word not in ("const", "operator", "void")
+    )
+
+
 def _split(name: str) -> tuple[str, str]:
     """A demangled name's qualified function and its template arguments, without return type and parameters."""
     name = name.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")

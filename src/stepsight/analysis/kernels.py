@@ -44,22 +44,25 @@ def kernel_rows(capture: Capture, counted: pd.DataFrame, notes: list[str]) -> li
         notes.append("A kernel has its own tensor activity only if it ran alone for a whole counter sample.")
     if any(row.theoretical_occupancy_pct is None for row in rows):
         notes.append("Occupancy is null where the capture lacks the GPU's limits or a kernel's launch configuration.")
-    return sorted(rows, key=lambda row: (-row.ms, row.name))
+    return sorted(rows, key=lambda row: (-(row.ms or 0), row.name))
+
+
+def judge_by_name(name: str, active_pct: float | None) -> bool | None:
+    """Whether a kernel uses tensor cores. Activity decides only where the name can't."""
+    tensor_core = uses_tensor_cores(name)
+    return True if tensor_core is None and (active_pct or 0) >= CLEARLY_ACTIVE_PCT else tensor_core
 
 
 def _row(name: str, shapes: list[_Shape], active_pct: float | None) -> Kernel:
     time = sum(shape.time for shape in shapes)
     main = max(shapes, key=lambda shape: shape.time)
-    tensor_core = uses_tensor_cores(name)
-    if tensor_core is None and (active_pct or 0) >= CLEARLY_ACTIVE_PCT:
-        tensor_core = True
     weighted = [shape.occupancy * shape.time for shape in shapes if shape.occupancy is not None]
     return Kernel(
         name=name,
         short_name=short_name(name),
         count=sum(shape.launches for shape in shapes),
         ms=ms(time),
-        tensor_core=tensor_core,
+        tensor_core=judge_by_name(name, active_pct),
         tensor_active_pct=active_pct,
         grid=main.grid if min(main.grid) > 0 else None,
         block=main.block if min(main.block) > 0 else None,

@@ -19,21 +19,23 @@ def tensor_figures(
     capture: Capture, scope: Scope, devices: list[int], kernels: list[Kernel], notes: list[str]
 ) -> Tensor:
     opaque = ms(duration(scope.counted.graphs))
-    total = sum(kernel.ms for kernel in kernels) + opaque
     active = _window_activity(capture, scope, devices, notes)
     if opaque:
         notes.append(
             "CUDA graphs were traced as wholes, so their time counts as busy and as unknown. "
             "Record with --cuda-graph-trace=node, as `stepsight run` does, to see their kernels."
         )
-    if not total:
+    figures = time_shares(kernels, opaque)
+    if figures.kernel_time_pct is None:
         notes.append("No kernel was launched in these steps, so there is no tensor-core share.")
-    return Tensor(
-        kernel_time_pct=pct(sum(kernel.ms for kernel in kernels if kernel.tensor_core), total),
-        unknown_time_pct=pct(sum(kernel.ms for kernel in kernels if kernel.tensor_core is None) + opaque, total),
-        active_pct=active,
-        evidence="names" if active is None else "sampled",
-    )
+    figures.active_pct, figures.evidence = active, "names" if active is None else "sampled"
+    return figures
+
+
+def time_shares(kernels: list[Kernel], opaque_ms: float) -> Tensor:
+    time = {use: sum(row.ms or 0 for row in kernels if row.tensor_core is use) for use in (True, False, None)}
+    total = sum(time.values()) + opaque_ms
+    return Tensor(kernel_time_pct=pct(time[True], total), unknown_time_pct=pct(time[None] + opaque_ms, total))
 
 
 def activity_by_kernel(capture: Capture, counted: pd.DataFrame) -> dict[str, float]:

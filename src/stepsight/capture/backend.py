@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Recorded:
     raw: Path | None = None  # An nsys report with secrets in it, which becomes `file` once they are removed.
     nsys: str | None = None  # The one that wrote it, and so can read it.
     writer: subprocess.Popen[bytes] | None = None  # Still writing the file; its stdout closes when it is done.
+    steps: dict[str, Any] | None = None  # The summary's step figures, for a file that can't hold marks.
 
 
 class Backend:
@@ -24,6 +26,9 @@ class Backend:
 
     def start(self, folder: Path) -> None:
         raise NotImplementedError
+
+    def describe(self, steps: dict[str, Any]) -> None:
+        """Called before `start` with the window's first step, its stage and its place on the tracker's axis."""
 
     def set_paused(self, paused: bool) -> None:
         """A hint that what follows belongs to no step, and need not be recorded."""

@@ -9,22 +9,27 @@ from collections.abc import Callable
 from stepsight.capture.backend import Backend
 from stepsight.capture.external import ExternalBackend, tool_attached
 from stepsight.capture.host_clock import HostClockBackend
+from stepsight.capture.ncu import NcuBackend
 from stepsight.capture.nsys import NsysBackend, NsysSession
 from stepsight.capture.torch_profiler import TorchBackend, torch_profiler_in_use
 from stepsight.messages import Warner
-from stepsight.settings import launch_details
+from stepsight.settings import Selection, launch_details
 
 _COMMANDS = {
     "nsys": "stepsight run --",
-    "ncu": "ncu --profile-from-start off --clock-control none -o stepsight-window",
+    "ncu": "stepsight run --tool ncu --",
 }
 
 
-def choose_backend(torch_reserved: bool, give_way: Callable[[], None], warner: Warner) -> Backend:
+def choose_backend(selection: Selection, torch_reserved: bool, give_way: Callable[[], None], warner: Warner) -> Backend:
     """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own."""
     if session := launch_details().get("session"):
         return NsysBackend(NsysSession(**session), warner)
+    if address := launch_details().get("ncu"):
+        return NcuBackend(selection, address)
     if tool_attached():
+        if selection != Selection():
+            warner.warn("launch_skip, launch_count and kernel can't reach your own profiler. Give it its own flags.")
         return ExternalBackend(warner)
     if "torch" not in sys.modules:
         return HostClockBackend("The job has not loaded torch; use `stepsight run` to see its GPU work.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from typing import Any
@@ -25,6 +26,19 @@ def in_use() -> list[int]:
 def synchronize() -> None:
     for index in in_use():
         cuda().synchronize(index)
+
+
+def set_profiling(on: bool) -> bool:
+    """Call cuProfilerStart or cuProfilerStop, and say whether this thread had a context to call it in."""
+    if gpus := in_use():
+        with cuda().device(gpus[0]):
+            (cuda().profiler.start if on else cuda().profiler.stop)()
+        return True
+    try:  # The job may use CUDA without torch.
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except (OSError, AttributeError):
+        return False
+    return not (driver.cuProfilerStart if on else driver.cuProfilerStop)()
 
 
 def capturing_graph() -> bool:

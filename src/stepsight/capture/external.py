@@ -21,17 +21,14 @@ class ExternalBackend(Backend):
 
     def __init__(self, warner: Warner) -> None:
         self._warner = warner
-        self._gpu = next(iter(device.in_use()), None)
+        self._started = False
 
     def start(self, folder: Path) -> None:
-        if self._gpu is None:
+        self._started = device.set_profiling(True)
+        if not self._started:
             self._warner.warn("the job has not started CUDA, so the window can't call cudaProfilerStart.")
-            return
-        with device.cuda().device(self._gpu):
-            device.cuda().profiler.start()
 
     def stop(self) -> None:
-        say("your own profiler holds the window. For an nsys report, run: stepsight summarize REPORT")
-        if self._gpu is not None:
-            with device.cuda().device(self._gpu):
-                device.cuda().profiler.stop()
+        say("your own profiler holds the window. To read its report, run: stepsight summarize REPORT")
+        if self._started:
+            device.set_profiling(False)

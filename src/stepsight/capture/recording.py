@@ -25,14 +25,12 @@ class Recording:
         self.paused_at: float | None = None
         self.notes: list[str] = []
         self.backend = backend
-        name = "-".join(str(part) for part in (time.strftime("%Y%m%d-%H%M%S"), facts["stage"]) if part)
-        self._folder = _new_folder(out_dir, f"{name}-step{steps.start:06}") if backend.makes_file else out_dir
+        self._folder = new_folder(out_dir, facts["stage"], f"step{steps.start:06}") if backend.makes_file else out_dir
         try:
+            backend.describe({"first": steps.start, "stage": facts["stage"], "global_step": facts.get("global_step")})
             backend.start(self._folder)
         except BaseException:
-            if backend.makes_file:
-                with suppress(OSError):
-                    self._folder.rmdir()
+            self._remove_empty_folder()
             raise
         Recording.active = self
         ranges.mark(markers.window_mark(**facts))
@@ -62,7 +60,11 @@ class Recording:
             self.resume()
             ranges.mark(markers.WINDOW_END)
             device.synchronize()
-        recorded = self.backend.stop()
+        try:
+            recorded = self.backend.stop()
+        except StepsightError:
+            self._remove_empty_folder()
+            raise
         if recorded is None:
             return None
         if not self.has_steps:
@@ -73,10 +75,18 @@ class Recording:
             shutil.rmtree(self._folder)
             return None
         recorded.notes += self.notes
+        if recorded.steps is not None and "count" in recorded.steps:
+            recorded.steps["count"] = None if self.cut_steps else self.whole_steps
         return recorded
 
+    def _remove_empty_folder(self) -> None:
+        if self.backend.makes_file:
+            with suppress(OSError):
+                self._folder.rmdir()
 
-def _new_folder(parent: Path, name: str) -> Path:
+
+def new_folder(parent: Path, *parts: object) -> Path:
+    name = "-".join(str(part) for part in (time.strftime("%Y%m%d-%H%M%S"), *parts) if part)
     try:
         parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):

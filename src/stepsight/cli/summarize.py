@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 
 def summarize(
-    file: Annotated[Path, typer.Argument(help="An .nsys-rep, .sqlite, torch trace, summary.json or window folder.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...",
+            help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json or window folder.",
+        ),
+    ],
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the summary as a page.")] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Count everything, not only the steps.")] = False,
@@ -29,23 +35,23 @@ def summarize(
         str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
     ] = None,
 ) -> None:
-    """Summarize a capture."""
+    """Summarize a capture. Nsight Compute's files are merged with each other, and into a timeline's summary."""
     from stepsight import api
 
-    summary = api.summarize(file, whole=whole, step_range=step_range)
+    summary = api.summarize(*files, whole=whole, step_range=step_range)
     if json:
         sys.stdout.buffer.write(summary.to_json().encode())
     else:
         print(summary)
     sys.stdout.flush()
     if html is not None:
-        _write_page(summary, html, file)
+        _write_page(summary, html, files)
     if wandb is not None:
         _log(summary, wandb)
 
 
-def _write_page(summary: Summary, page: Path, source: Path) -> None:
-    if page.exists() and source.exists() and page.samefile(source):
+def _write_page(summary: Summary, page: Path, sources: list[Path]) -> None:
+    if page.exists() and any(source.exists() and page.samefile(source) for source in sources):
         raise StepsightError(f"{page}: the page would overwrite the capture. Give --html another name.")
     try:
         page.parent.mkdir(parents=True, exist_ok=True)

@@ -2,55 +2,64 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shlex
 import shutil
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from stepsight.capture.external import tool_attached
 from stepsight.errors import StepsightError
-from stepsight.launcher.nsys_job import NotLaunched, launch_command, run_under_nsys
+from stepsight.launcher.dry_run import describe
+from stepsight.launcher.job import Job, NotLaunched, private_folder
+from stepsight.launcher.ncu.request import Request
+from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
 from stepsight.launcher.signals import exit_like, restore_for_exec
 from stepsight.messages import say
-from stepsight.settings import LAUNCH_VARIABLE, disabled
-from stepsight.tools import LIBDW_HINT, find_tool, run_tool
+from stepsight.settings import disabled
+
+__all__ = ["describe_launch", "launch", "working_nsys"]
 
 
-def launch(command: list[str], flags: dict[str, Any]) -> NoReturn:
+def launch(command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False) -> NoReturn:
     """Run the command with `flags` laid over its own settings, and end as it ends."""
-    program = _find_program(command[0])
+    job = Job(_find_program(command[0]), command, flags)
     if disabled():
-        _become(program, command, {})
-    if flags["tool"] == "nsys":
+        _become(job, dict(os.environ))
+    if flags["tool"] != "torch" and not (flags["tool"] == "ncu" and _other_rank()):
         try:
-            exit_like(run_under_nsys(working_nsys(), program, command, flags))
+            with private_folder() as folder:
+                code = _run(job.given(folder=str(folder)), request or Request(), deep)
+            exit_like(code)
         except NotLaunched as error:
+            if deep:
+                raise
             say(f"warning: {error}" + ("" if tool_attached() else " torch.profiler records the window instead."))
-    _become(program, command, {LAUNCH_VARIABLE: json.dumps({"flags": flags | {"tool": "torch"}})})
+    _become(job, replace(job, flags=flags | {"tool": "torch"}).environment())
 
 
-def describe_launch(command: list[str], flags: dict[str, Any]) -> str:
-    _find_program(command[0])
-    job = f"{LAUNCH_VARIABLE}={shlex.quote(json.dumps({'flags': flags}))} {shlex.join(command)}"
-    if flags["tool"] != "nsys":
-        return job
-    return f"{shlex.join(launch_command(find_tool('nsys'), 'stepsight-SESSION'))}\n# which starts:\n{job}"
+def describe_launch(
+    command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False
+) -> str:
+    return describe(Job(_find_program(command[0]), command, flags), request or Request(), deep)
 
 
-def working_nsys() -> str:
-    """Find nsys, and rule out the faults that would otherwise show only after the window."""
-    if tool_attached():
-        raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
-    try:
-        nsys = find_tool("nsys")
-        importers = Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter")
-        if any("libdw" in run_tool(str(importer), "--version", timeout=30).stdout for importer in importers):
-            raise StepsightError(LIBDW_HINT)
-    except StepsightError as error:
-        raise NotLaunched(str(error)) from None
-    return nsys
+def _run(job: Job, request: Request, deep: bool) -> int:
+    """The modules for ncu load pandas, which a job under nsys need not wait for."""
+    if deep:
+        from stepsight.launcher.deep import run_deep
+
+        return run_deep(request, job)
+    if job.flags["tool"] == "ncu":
+        from stepsight.launcher.ncu.reporting import measure_job
+
+        return measure_job(request, job)
+    return run_under_nsys(working_nsys(), job)[0].code
+
+
+def _other_rank() -> bool:
+    """Whether a scheduler has started this launcher for a rank that records nothing."""
+    given = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
+    return next((rank for rank in given if rank), "0") != "0"
 
 
 def _find_program(name: str) -> str:
@@ -60,9 +69,9 @@ def _find_program(name: str) -> str:
     raise StepsightError(f"{name}: no such command. {hint}")
 
 
-def _become(program: str, command: list[str], variables: dict[str, str]) -> NoReturn:
+def _become(job: Job, environment: dict[str, str]) -> NoReturn:
     restore_for_exec()
     try:
-        os.execve(program, command, {**os.environ, **variables})
+        os.execve(job.program, job.command, environment)
     except OSError as error:
-        raise StepsightError(f"{command[0]} can't be run: {error.strerror}. A script needs a #! line.") from None
+        raise StepsightError(f"{job.command[0]} can't be run: {error.strerror}. A script needs a #! line.") from None

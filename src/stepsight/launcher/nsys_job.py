@@ -2,51 +2,59 @@
 
 from __future__ import annotations
 
-import json
-import os
 import secrets
-import select
-import shutil
 import signal
 import socket
-import struct
-import subprocess
-import sys
-import tempfile
+import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
+from stepsight.capture.external import tool_attached
 from stepsight.capture.nsys import START_TIMEOUT_S, NsysSession
 from stepsight.errors import StepsightError
-from stepsight.launcher import processes, supervisor
-from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
+from stepsight.launcher import processes
+from stepsight.launcher.job import (
+    NO_WINDOW,
+    Ending,
+    Job,
+    NotLaunched,
+    await_supervisor,
+    listen,
+    release,
+    run_job,
+    start_tool,
+    supervisor_command,
+)
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
-from stepsight.settings import LAUNCH_VARIABLE
-from stepsight.tools import gist, run_tool, tool_environment
+from stepsight.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
 
-_STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
 _SHUTDOWN_WAIT_S = 15
 
 
-class NotLaunched(StepsightError):
-    """nsys failed before the job had started, so the job can still be run without it."""
+def working_nsys() -> str:
+    """Find nsys, and rule out the faults that would otherwise show only after the window."""
+    if tool_attached():
+        raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
+    try:
+        nsys = find_tool("nsys")
+        importers = Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter")
+        if any("libdw" in run_tool(str(importer), "--version", timeout=30).stdout for importer in importers):
+            raise StepsightError(LIBDW_HINT)
+    except StepsightError as error:
+        raise NotLaunched(str(error)) from None
+    return nsys
 
 
 def launch_command(nsys: str, name: str) -> list[str]:
     options = [f"--session-new={name}", "--trace=cuda,nvtx", "--cuda-graph-trace=node", "--wait=primary"]
-    return [nsys, "launch", *options, sys.executable, "-I", "-S", supervisor.__file__, name]
+    return [nsys, "launch", *options, *supervisor_command(name)]
 
 
-def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str, Any]) -> int:
-    """Run the job, and return its exit code: negative for a signal."""
-    order = {"program": program, "command": command, "files": processes.inheritable_files()[: supervisor.MAX_FILES]}
-    try:
-        folder = tempfile.mkdtemp(prefix="stepsight-")
-    except OSError as error:
-        raise NotLaunched(f"there is no temporary folder for nsys: {error}.") from None
+def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
+    """Run the job. Return how it ended, and its windows' folders."""
+    folder = job.details["folder"]
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
     session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
     processes.adopt_orphans(True)
@@ -54,95 +62,31 @@ def run_under_nsys(nsys: str, program: str, command: list[str], flags: dict[str,
     try:
         with _launch(session) as link:
             own = processes.with_argument(session.name)
-            details = json.dumps({"flags": flags, "session": asdict(session)})
-            code = _run_job(link, session, order | {"environment": {**os.environ, LAUNCH_VARIABLE: details}})
+            ending = run_job(link, job.given(session=asdict(session)), "nsys", session.environment)
             with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
                 _finish_windows(session)
-            with suppress(OSError):
-                link.sendall(b".")  # Lets the supervisor end.
-            return code
+            release(link)
+            return ending, [window.file.parent for window in session.windows()]
     finally:
         _shut_down(session, own)
-        shutil.rmtree(folder, ignore_errors=True)
         processes.adopt_orphans(False)
 
 
 def _launch(session: NsysSession) -> socket.socket:
-    """Start nsys, and wait for the supervisor to call from inside it."""
-    log = Path(session.folder, "nsys.log")
-    try:
-        with socket.socket(socket.AF_UNIX) as server, log.open("wb") as output:
-            server.bind("\0" + session.name)
-            server.listen()
-            nsys = subprocess.Popen(
-                launch_command(session.nsys, session.name),
-                env=session.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                preexec_fn=block_scheduler_signals,
-            )
-            for _ in range(START_TIMEOUT_S * 10):
-                if select.select([server], [], [], 0.1)[0]:
-                    link = server.accept()[0]
-                    uid = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-                    if uid == os.geteuid():  # Any user can reach the socket, and the job's secrets go over it.
-                        return link
-                    link.close()
-                elif nsys.poll() is not None:
-                    raise NotLaunched(f"nsys could not launch the job: {gist(log.read_text(errors='replace'))}")
-            processes.send(-nsys.pid, signal.SIGKILL)
-    except OSError as error:
-        raise NotLaunched(f"nsys could not be started: {error}.") from None
-    raise NotLaunched(f"nsys did not launch the job within {START_TIMEOUT_S} s.")
-
-
-def _run_job(link: socket.socket, session: NsysSession, order: dict[str, Any]) -> int:
-    order |= {"nsys_environment": session.environment, "folder": session.folder, "ignored_signals": ignored_signals()}
-    forwarder = Forwarder()
-    try:
-        with link.makefile("rb", buffering=0) as replies:
-            try:
-                socket.send_fds(link, [b"."], order["files"])
-                link.sendall(json.dumps(order).encode() + b"\n")
-                pid = int(replies.readline())
-            except (OSError, ValueError):
-                raise NotLaunched("the command could not be started under nsys.") from None
-            forwarder.send_to(pid)
-            code = _wait_for_job(pid, replies)
-        if forwarder.terminated:  # Children that a dead shell left behind.
-            processes.send(-pid, signal.SIGTERM)
-        processes.wait_until(lambda: not processes.send(-pid, 0), _STRAGGLER_WAIT_S)
-        return code
-    finally:
-        forwarder.remove()
-
-
-def _wait_for_job(pid: int, replies: Any) -> int:
-    ended: dict[int, int] = {}
-    while not select.select([replies], [], [], 1)[0]:
-        ended = processes.reap()
-    with suppress(OSError, ValueError):
-        return int(replies.readline())
-    if pid in ended:
-        return ended[pid]
-    # The supervisor died with nsys, which makes the job this process's own child.
-    while processes.send(pid, 0):
-        with suppress(ChildProcessError):
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        select.select([], [], [], 0.05)
-    say("warning: nsys died, and the job's exit status was lost with it.")
-    return 1
+    log, began = Path(session.folder, "nsys.log"), time.monotonic()
+    with listen(session.name) as server:
+        nsys = start_tool(launch_command(session.nsys, session.name), session.environment, log)
+        if link := await_supervisor(server, nsys, START_TIMEOUT_S):
+            return link
+    if time.monotonic() - began >= START_TIMEOUT_S:
+        raise NotLaunched(f"nsys did not launch the job within {START_TIMEOUT_S} s.")
+    raise NotLaunched(f"nsys could not launch the job: {gist(log.read_text(errors='replace'))}")
 
 
 def _finish_windows(session: NsysSession) -> None:
     windows = session.windows()
     if not windows:
-        say(
-            "warning: no window was recorded. The job needs a Lightning Trainer or a stepsight.Profiler, more steps "
-            "than --skip, and stepsight installed in its own Python environment."
-        )
+        say(f"warning: {NO_WINDOW}")
 
     def workers() -> list[int]:
         return [pid for window in windows[-MAX_WORKERS:] for pid in processes.with_argument(str(window.file))]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,14 +48,28 @@ def send(pid: int, number: int) -> bool:
 
 
 def wait_until(done: Callable[[], object], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while True:
+    def reaped_and_done() -> object:
         reap()
-        if done():
-            return True
+        return done()
+
+    return wait_for(reaped_and_done, timeout_s)
+
+
+def wait_for(done: Callable[[], object], timeout_s: float) -> bool:
+    """Unlike `wait_until`, this leaves other children's exit codes alone."""
+    deadline = time.monotonic() + timeout_s
+    while not done():
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.05)
+    return True
+
+
+def end_group(leader: subprocess.Popen[bytes], patience_s: float) -> None:
+    """Let a tool end, or kill it along with its helpers. `ncu` is a shell script around the real one."""
+    if not wait_for(lambda: leader.poll() is not None, patience_s):
+        send(-leader.pid, signal.SIGKILL)
+        leader.wait()
 
 
 def inheritable_files() -> list[int]:

@@ -1,4 +1,4 @@
-"""Passing signals on to the job, which nsys puts in a session of its own, and passing its ending back."""
+"""Passing signals on to the job, which the tool puts in a session of its own, and passing its ending back."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def ignored_signals() -> list[int]:
 
 
 def block_scheduler_signals() -> None:
-    """A scheduler signals every process of a job. nsys has to outlive the job, to write the window that was open."""
+    """A scheduler signals every process of a job. The tool has to outlive the job, to write the open window."""
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
 
 
@@ -32,6 +32,7 @@ class Forwarder:
 
     def __init__(self) -> None:
         self.terminated = False
+        self.interrupted = False
         self._pid: int | None = None
         self._held: list[int] = []
         self._before = {number: signal.signal(number, self._forward) for number in (*_TO_GROUP, *_TO_PROCESS)}
@@ -55,6 +56,7 @@ class Forwarder:
             os.kill(os.getpid(), signal.SIGSTOP)
         else:
             self.terminated |= number == signal.SIGTERM
+            self.interrupted |= number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
             send(-self._pid if number in _TO_GROUP else self._pid, number)
 
 

@@ -1,8 +1,8 @@
-"""The program that nsys launches, in the job's place. It runs as a bare script, so it imports nothing of stepsight.
+"""The program that nsys or ncu launches, in the job's place. As a bare script, it imports nothing of stepsight.
 
-A report holds the environment, the command line and the output of whatever nsys launched. So nsys gets only this
-script, and the job's own command, environment and open files come over a socket. The job is its child, and inherits
-nsys's injection. It replies with the job's pid, and later with its exit code.
+A report holds the environment, the command line and the output of whatever the tool launched. So the tool gets only
+this script, and the job's own command, environment and open files come over a socket. The job is its child, and
+inherits the tool's injection. It replies with the job's pid, and later with its exit code.
 """
 
 from __future__ import annotations
@@ -30,9 +30,18 @@ def job_environment(own: dict[str, str], given_to_nsys: dict[str, str], from_nsy
     return own | added
 
 
+def _environment(order: dict[str, Any]) -> dict[str, str]:
+    if order["tool"] == "ncu":  # Its injection changes the environment once this process has started.
+        from_tool = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+        after = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ} | order["overrides"]
+    else:
+        with open("/proc/self/environ", "rb") as file:  # os.environ has Python's own locale changes.
+            from_tool = dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
+        after = {}
+    return job_environment(order["environment"], order["tool_environment"], from_tool) | dict(after)
+
+
 def _spawn(order: dict[str, Any], received: list[int]) -> int:
-    with open("/proc/self/environ", "rb") as file:  # os.environ has Python's own locale changes.
-        from_nsys = dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             os.set_inheritable(int(name), False)
@@ -44,7 +53,7 @@ def _spawn(order: dict[str, Any], received: list[int]) -> int:
         return os.posix_spawn(
             order["program"],
             order["command"],
-            job_environment(order["environment"], order["nsys_environment"], from_nsys),
+            _environment(order),
             file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, order["files"], strict=True)],
             setpgroup=0,
             setsigmask=(),
@@ -82,20 +91,20 @@ def main(address: str) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         waiter.join()
-    _clear_away_after_nsys(order["folder"])
+    _clear_away_after_tool(order["folder"])
 
 
-def _clear_away_after_nsys(folder: str) -> None:
-    """nsys needs its folder until it has ended, which is after this process. So a detached child removes it."""
-    nsys = os.getppid()
+def _clear_away_after_tool(folder: str) -> None:
+    """The tool needs its folder until it has ended, which is after this process. So a detached child removes it."""
+    tool = os.getppid()
     if os.fork():
         return
     os.setsid()
     os.closerange(0, 1024)
     deadline = time.monotonic() + 60
-    while os.path.exists(f"/proc/{nsys}") and time.monotonic() < deadline:
+    while os.path.exists(f"/proc/{tool}") and time.monotonic() < deadline:
         time.sleep(0.2)
-    time.sleep(5)  # The agent ends last.
+    time.sleep(5)  # nsys's agent ends last.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

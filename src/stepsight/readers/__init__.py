@@ -10,6 +10,10 @@ import zlib
 from pathlib import Path
 
 from stepsight.errors import StepsightError
+from stepsight.readers.ncu.export import read_csv
+from stepsight.readers.ncu.launches import Counters
+from stepsight.readers.ncu.log import MESSAGE
+from stepsight.readers.ncu.report import read_report as read_ncu_report
 from stepsight.readers.nsys import read_export, read_report
 from stepsight.readers.tables import Capture
 from stepsight.readers.torch_trace import read_trace
@@ -17,10 +21,11 @@ from stepsight.summary import Summary
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 _MAX_SUMMARY_BYTES = 64 * 2**20
-_KINDS = "Give an .nsys-rep, an nsys .sqlite export or a torch.profiler trace (JSON, in UTF-8)."
+_ZSTD = b"\x28\xb5\x2f\xfd"
+_KINDS = "Give an .nsys-rep, an nsys .sqlite export, an .ncu-rep, or in UTF-8 an ncu CSV or a torch.profiler trace."
 
 
-def read(path: Path) -> Capture | Summary:
+def read(path: Path) -> Capture | Counters | Summary:
     if path.exists() and not path.is_file():
         raise StepsightError(f"this is neither a regular file nor a window's folder. {_KINDS}")
     head = _head(path)
@@ -46,7 +51,7 @@ def _head(path: Path) -> bytes:
         return file.read(4096)
 
 
-def _read_plain(path: Path) -> Capture | Summary:
+def _read_plain(path: Path) -> Capture | Counters | Summary:
     head = _head(path)
     if not head:
         raise StepsightError("the file is empty. If the profiler is still writing it, wait for it to finish.")
@@ -54,13 +59,16 @@ def _read_plain(path: Path) -> Capture | Summary:
         return read_export(path)
     if head.startswith(b"NVIDIA Tegra Profiler Report"):
         return read_report(path)
-    if head.startswith(b"NVR\0"):
-        raise StepsightError(f"this is an Nsight Compute report, which stepsight does not read. {_KINDS}")
+    if head.startswith(b"NVR\0") or (head.startswith(_ZSTD) and path.suffix == ".ncu-repz"):
+        return read_ncu_report(path)
     if path.suffix == ".qdstrm":
         raise StepsightError("nsys did not finish this report. Convert it with `nsys import`, which needs libdw.")
     text = head.decode("utf-8-sig", errors="replace")
-    if not re.match(r"\s*[\[{]", text):
-        raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
+    if not re.match(r"\s*(\[\s*)?(\{\s*\"|\]|$)", text) or MESSAGE.search(text):  # A program's log may open with "[".
+        if "\0" not in text and (counters := read_csv(path)):
+            return counters
+        if not re.match(r"\s*[\[{]", text):
+            raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
     return Summary.load(path) if _is_summary(path) else read_trace(path)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepsight.report import view
+from stepsight.report import counters, view
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary
@@ -22,5 +22,6 @@ def render_html(summary: Summary, standalone: bool) -> str:
         title=view.title(summary),
         headlines=view.headlines(summary),
         tables=view.tables(summary, max_phases=200, max_kernels=200 if standalone else 10),
+        details=counters.details(summary, most=50 if standalone else 10),
         notes=summary.notes,
     )

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stepsight.messages import Warner
+from stepsight.settings import launch_details
 from stepsight.summary import Summary
 from stepsight.trackers.logger import LoggerTracker
 from stepsight.trackers.wandb import WandbTracker
+from stepsight.trackers.wandb_handover import leave_runs
 
 
 class Tracker(Protocol):
@@ -34,6 +36,18 @@ class Trackers:
                 if target is not None:
                     found.setdefault(id(target), self._adapt(target))
         return list(found.values())
+
+    def for_logging(self) -> list[Tracker]:
+        """Where the launcher completes the summary, it is the one to log to W&B."""
+        handed_over = launch_details().get("launcher_reports")
+        return [tracker for tracker in self.find() if not (handed_over and isinstance(tracker, WandbTracker))]
+
+    def hand_over(self, upload_raw: bool) -> None:
+        details = launch_details()
+        if details.get("launcher_reports") and not details.get("repeat"):
+            with self._warner.attempt("hand the W&B run to the launcher"):
+                runs = [tracker.run for tracker in self._wandb_trackers()]
+                leave_runs(Path(details["folder"]), runs, self._prefix, upload_raw)
 
     def before_run_finishes(self, callback: Callable[[], None]) -> None:
         for tracker in self._wandb_trackers():

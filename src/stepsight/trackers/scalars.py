@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from stepsight.summary import Summary
 
 
 def scalars(summary: Summary, prefix: str) -> dict[str, float]:
     """Per step. A figure that was not measured is left out."""
     steps, tensor, copies = summary.steps, summary.tensor, summary.copies
-    figures = {
+    figures: dict[str, Any] = {
         "step_ms": steps.mean_ms,
         "baseline_step_ms": steps.baseline_ms,
         "profiler_slowdown_pct": steps.slowdown_pct,
@@ -19,6 +21,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
         "tensor_active_pct": tensor.active_pct,
         "copy_overhead_pct": copies.overhead_pct,
         "copy_exposed_ms": summary.per_step(copies.exposed_ms) if steps.count else None,
+        "ncu_coverage_pct": summary.ncu and summary.ncu.coverage_pct,
         "h2d_gb_per_s": copies.h2d.gb_per_s,
     }
     return {f"{prefix}/{key}": value for key, value in figures.items() if value is not None}

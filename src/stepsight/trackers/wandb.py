@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.messages import Warner
+from stepsight.report import counters
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
 from stepsight.trackers.scalars import axis_step, scalars
@@ -16,11 +17,23 @@ from stepsight.trackers.wandb_rows import AXIS, Rows
 MAX_KERNEL_ROWS = 1000
 PATIENCE_S = 2
 
+_NCU_COLUMNS = (
+    "verdict",
+    "compute_pct",
+    "memory_pct",
+    "achieved_occupancy_pct",
+    "occupancy_limit",
+    "dram_gb_per_s",
+    "l1_hit_pct",
+    "l2_hit_pct",
+    "excessive_sectors_pct",
+)
+
 
 class WandbTracker:
     def __init__(self, run: Any, prefix: str, counter_is_free: bool, warner: Warner) -> None:
         """`counter_is_free` says that the run's own step counter is not the user's axis."""
-        self._run, self._prefix, self._counter_is_free = run, prefix, counter_is_free
+        self.run, self._prefix, self._counter_is_free = run, prefix, counter_is_free
         self._warner = warner
         self.rows = Rows.of(run)
 
@@ -41,15 +54,15 @@ class WandbTracker:
             row[f"{self._prefix}/kernels"] = wandb.Table(**_kernel_table(summary))
         if (step := axis_step(summary)) is not None:
             row[AXIS] = step
-            self._run.define_metric("stepsight/*", step_metric=AXIS)
+            self.run.define_metric("stepsight/*", step_metric=AXIS)
         self.rows.add(row, self._counter_is_free)
-        self._run.summary.update(figures)  # Shown at once, even if the row waits.
+        self.run.summary.update(figures)  # Shown at once, even if the row waits.
 
-        artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self._run.id}", flags=re.ASCII), type="profile")
+        artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self.run.id}", flags=re.ASCII), type="profile")
         artifact.metadata.update(figures)
         for file in files:
             artifact.add_file(str(file))
-        self._run.log_artifact(artifact)
+        self.run.log_artifact(artifact)
 
 
 def _kernel_table(summary: Summary) -> dict[str, Any]:
@@ -67,4 +80,9 @@ def _kernel_table(summary: Summary) -> dict[str, Any]:
         ]
         for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]
     ]
+    if summary.ncu is not None:
+        columns[-1:-1] = [*_NCU_COLUMNS, "stalls", "advice"]
+        for row, kernel in zip(data, summary.kernel_rows, strict=False):
+            advice = "; ".join(map(counters.advice_title, kernel.advice or ())) or None
+            row[-1:-1] = [*(getattr(kernel, column) for column in _NCU_COLUMNS), counters.stalls(kernel), advice]
     return {"columns": columns, "data": data}

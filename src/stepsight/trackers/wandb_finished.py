@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import Warner
@@ -28,14 +28,19 @@ def parse_run_path(path: str) -> tuple[str, str, str]:
 def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
     """Return a sentence on where the results went."""
     entity, project, run_id = parse_run_path(path)
-    path = f"{entity}/{project}/{run_id}"
+    return resume_and_log({"entity": entity, "project": project, "id": run_id}, summary, files, "stepsight")
+
+
+def resume_and_log(identity: dict[str, Any], summary: Summary, files: list[Path], prefix: str) -> str:
+    """`identity` holds arguments of `wandb.init`."""
+    path = "/".join(filter(None, (identity[part] for part in ("entity", "project", "id"))))
     os.environ.pop("WANDB_SERVICE", None)  # A parent job's service would refuse a second use of its run.
     try:
         import wandb
     except ImportError:
         raise StepsightError("--wandb needs the wandb package: pip install wandb") from None
     try:
-        mode = wandb.setup().settings.mode
+        mode = identity.get("mode") or wandb.setup().settings.mode
         if mode == "disabled":
             raise StepsightError("W&B is disabled here. Unset WANDB_MODE, or run `wandb enabled`.")
         offline = mode in ("offline", "dryrun")
@@ -55,8 +60,8 @@ def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
             init_timeout=_TIMEOUT_S,
         )
         resume: Literal["must"] | None = None if offline else "must"
-        with wandb.init(entity=entity, project=project, id=run_id, resume=resume, settings=settings) as run:
-            WandbTracker(run, "stepsight", counter_is_free=True, warner=Warner()).log_now(summary, files)
+        with wandb.init(**identity, resume=resume, settings=settings) as run:
+            WandbTracker(run, prefix, counter_is_free=True, warner=Warner()).log_now(summary, files)
             folder = Path(run.dir).parent
     except (wandb.Error, ValueError, OSError) as error:
         raise StepsightError(f"W&B run {path}: {str(error).rstrip('.')}. Check the path and `wandb login`.") from None

@@ -1,0 +1,211 @@
+"""From Nsight Compute's launches to kernel rows, and to a summary of their own."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from stepsight.analysis import launch_figures as figures
+from stepsight.analysis.kernel_names import short_name
+from stepsight.analysis.kernels import judge_by_name
+from stepsight.analysis.tensor import time_shares
+from stepsight.analysis.units import ms, pct
+from stepsight.readers.ncu import metrics
+from stepsight.readers.ncu.launches import Counters, Launch, Line
+from stepsight.summary import Gpu, Kernel, Ncu, Source, SourceLine, Stall, Steps, Summary
+
+MAX_STALLS = 3
+MAX_LINES = 5
+
+Weighted = list[tuple[Launch, float]]  # Each launch with the nanoseconds that it stands for.
+_Figure = Callable[[Launch], Any]
+
+
+def _metric(name: str) -> _Figure:
+    return lambda launch: launch.metrics.get(name)
+
+
+_MEANS: dict[str, _Figure] = {
+    "tensor_active_pct": figures.tensor_activity,
+    "compute_pct": _metric(metrics.COMPUTE),
+    "memory_pct": _metric(metrics.MEMORY),
+    "theoretical_occupancy_pct": _metric(metrics.THEORETICAL_OCCUPANCY),
+    "achieved_occupancy_pct": _metric(metrics.ACHIEVED_OCCUPANCY),
+    "dram_gb_per_s": figures.dram_gb_per_s,
+    "l1_hit_pct": _metric(metrics.L1_HITS),
+    "l2_hit_pct": _metric(metrics.L2_HITS),
+    "issue_active_pct": _metric(metrics.ISSUE_ACTIVE),
+    "active_warps": _metric(metrics.ACTIVE_WARPS),
+    "eligible_warps": _metric(metrics.ELIGIBLE_WARPS),
+}
+_HOW_TO_COLLECT: list[tuple[str, _Figure, str]] = [
+    ("duration", _metric(metrics.DURATION), f"--metrics {metrics.DURATION}"),
+    ("compute throughput", _MEANS["compute_pct"], "--section SpeedOfLight"),
+    ("memory throughput", _MEANS["memory_pct"], "--section SpeedOfLight"),
+    ("tensor activity", figures.tensor_activity, f"--metrics {metrics.TENSOR}"),
+    ("tensor operations", figures.tensor_ops, "--metrics 'regex:sm__ops_path_tensor_src_.*[.]sum$'"),
+    ("DRAM bandwidth", figures.dram_gb_per_s, "--section MemoryWorkloadAnalysis"),
+    ("L1 hit rate", _MEANS["l1_hit_pct"], "--section MemoryWorkloadAnalysis"),
+    ("L2 hit rate", _MEANS["l2_hit_pct"], "--section MemoryWorkloadAnalysis"),
+    ("scheduler statistics", _MEANS["eligible_warps"], "--section SchedulerStats"),
+    ("stall reasons", figures.stall_shares, "--section WarpStateStats"),
+    ("occupancy", _MEANS["achieved_occupancy_pct"], "--section Occupancy"),
+    ("excessive sectors", figures.excessive_sectors, "--section SourceCounters"),
+    ("NVIDIA's advice", lambda launch: launch.advice, "any --section, in the .ncu-rep or its details page"),
+]
+
+
+def analyse_counters(counters: Counters, file: str) -> Summary:
+    everything = by_duration(counters.launches)
+    notes = [
+        *counters.notes,
+        "ncu runs each launch alone, so there is no step time, GPU busy share, phase or copy. "
+        "`stepsight run --deep` adds them.",
+        *describe_gaps(counters),
+    ]
+    rows = [_row(name, own, counters) for name, own in by_name(counters.launches).items()]
+    rows.sort(key=lambda row: (-(row.ms or 0), row.name))
+    durations = [row.ms for row in rows if row.ms is not None]
+    summary = Summary(
+        source=Source("ncu", file),
+        window_ms=None,
+        steps=Steps(),
+        phases={},
+        gpu=Gpu(
+            kernel_count=sum(row.count for row in rows),
+            kernel_ms=round(sum(durations), 6) if durations else None,
+            devices=list(dict.fromkeys(launch.device for launch in counters.launches if launch.device)),
+        ),
+        tensor=time_shares(rows, opaque_ms=0),
+        ncu=Ncu(file, sum(row.count for row in rows), None, tensor_ms(everything) if durations else None),
+        kernel_rows=rows,
+        notes=notes,
+    )
+    summary.tensor.active_pct = mean(everything, figures.tensor_activity)
+    summary.tensor.evidence = "counters" if has_tensor_counters(counters) else "names"
+    return summary
+
+
+def add_steps(summary: Summary, steps: dict[str, Any]) -> None:
+    """Tell an ncu summary which window it is of."""
+    summary.steps = Steps(**steps)
+    if summary.steps.count is None:
+        summary.notes.append("The launches are not those of whole steps, so the figures are totals, not per step.")
+
+
+def by_name(launches: Iterable[Launch]) -> dict[str, list[Launch]]:
+    groups = defaultdict(list)
+    for launch in launches:
+        groups[launch.name].append(launch)
+    return groups
+
+
+def by_duration(launches: list[Launch]) -> Weighted:
+    """With no durations at all, each launch counts the same."""
+    missing = 0 if any(launch.metrics.get(metrics.DURATION) for launch in launches) else 1
+    return [(launch, launch.count * (launch.metrics.get(metrics.DURATION) or missing)) for launch in launches]
+
+
+def mean(weighted: Weighted, figure: _Figure) -> float | None:
+    known = [(value, weight) for launch, weight in weighted if (value := figure(launch)) is not None]
+    total = sum(weight for _, weight in known)
+    return round(sum(value * weight for value, weight in known) / total, 4) if total else None
+
+
+def tensor_ms(weighted: Weighted) -> float | None:
+    known = [value * time for launch, time in weighted if (value := figures.tensor_activity(launch)) is not None]
+    return ms(sum(known) / 100) if known else None
+
+
+def has_tensor_counters(counters: Counters) -> bool:
+    both = (figures.tensor_activity, figures.did_tensor_ops)
+    return any(figure(launch) is not None for launch in counters.launches for figure in both)
+
+
+def fill_row(row: Kernel, weighted: Weighted, counters: Counters) -> None:
+    """Put a kernel's counters in its row. What ncu did not measure stays as it is."""
+    launches = [launch for launch, _ in weighted]
+    for field, figure in _MEANS.items():
+        if (value := mean(weighted, figure)) is not None:
+            setattr(row, field, value)
+    did_ops = [figures.did_tensor_ops(launch) for launch in launches]
+    if any(did_ops) or None not in did_ops:
+        row.tensor_core = any(did_ops)
+    else:
+        row.tensor_core = row.tensor_core or judge_by_name(row.name, row.tensor_active_pct)
+    main = max(weighted, key=lambda pair: pair[1])[0]
+    row.ncu_launches = sum(launch.count for launch in launches)
+    row.verdict = figures.verdict(row.compute_pct, row.memory_pct)
+    row.occupancy_limit = figures.occupancy_limit(main)
+    row.tensor_ops = _total(launches, figures.tensor_ops)
+    row.excessive_sectors = _total(launches, figures.excessive_sectors)
+    if row.excessive_sectors is not None and (sectors := _total(launches, _metric(metrics.SECTORS))) is not None:
+        row.excessive_sectors_pct = pct(row.excessive_sectors, sectors) or 0.0
+    row.stalls = _top_stalls(weighted)
+    if main.advice is not None:
+        row.advice = sorted(main.advice, key=lambda each: (each.speedup_scope != "global", -(each.speedup_pct or 0)))
+    samples = sum((counters.samples.get(name, Counter()) for name in by_name(launches)), Counter[Line]())
+    hottest = [SourceLine(*line, round(100 * n / samples.total(), 4)) for line, n in samples.most_common(MAX_LINES)]
+    row.source_lines = hottest or None
+
+
+def describe_gaps(counters: Counters) -> list[str]:
+    launches, notes = counters.launches, []
+    absent, partial = defaultdict(list), []
+    for what, figure, flag in _HOW_TO_COLLECT:
+        known = sum(figure(launch) is not None for launch in launches)
+        if not known:
+            absent[flag].append(what)
+        elif known < len(launches) and what != "NVIDIA's advice":
+            partial.append(what)
+    if not counters.samples:
+        absent["--section SourceCounters --import-sass yes, on kernels built with -lineinfo"].append("source lines")
+    if absent:
+        gaps = "; ".join(f"{' and '.join(names)} ({flag})" for flag, names in absent.items())
+        notes.append(f"These are null, because the file lacks what these flags of ncu collect: {gaps}.")
+    if partial:
+        notes.append(f"Only some launches have these, and the others are left out of them: {', '.join(partial)}.")
+    if any(metrics.TENSOR not in each.metrics and metrics.TENSOR_WHILE_ACTIVE in each.metrics for each in launches):
+        notes.append(
+            "Tensor activity is over the cycles in which an SM was active (pct_of_peak_sustained_active), so it reads "
+            f"high for kernels that leave SMs idle. --metrics {metrics.TENSOR} covers all cycles."
+        )
+    return notes
+
+
+def _row(name: str, launches: list[Launch], counters: Counters) -> Kernel:
+    weighted = by_duration(launches)
+    shapes: Counter[tuple[Any, ...]] = Counter()
+    for launch, time in weighted:
+        shapes[tuple(launch.grid or ()), tuple(launch.block or ())] += round(time)
+    grid, block = shapes.most_common(1)[0][0]
+    timed = [each.count * each.metrics[metrics.DURATION] for each in launches if metrics.DURATION in each.metrics]
+    row = Kernel(
+        name=name,
+        short_name=short_name(name),
+        count=sum(launch.count for launch in launches),
+        ms=ms(sum(timed)) if timed else None,
+        tensor_core=None,
+        tensor_active_pct=None,
+        grid=list(grid) or None,
+        block=list(block) or None,
+        theoretical_occupancy_pct=None,
+    )
+    fill_row(row, weighted, counters)
+    return row
+
+
+def _total(launches: list[Launch], figure: _Figure) -> int | None:
+    known = [value * launch.count for launch in launches if (value := figure(launch)) is not None]
+    return round(sum(known)) if known else None
+
+
+def _top_stalls(weighted: Weighted) -> list[Stall] | None:
+    known = [(shares, weight) for launch, weight in weighted if weight and (shares := figures.stall_shares(launch))]
+    total, means = sum(weight for _, weight in known), defaultdict[str, float](float)
+    for shares, weight in known:
+        for reason, share in shares.items():
+            means[reason] += share * weight / total
+    top = sorted(means, key=lambda reason: (-means[reason], reason))[:MAX_STALLS]
+    return [Stall(reason, round(means[reason], 4)) for reason in top if means[reason]] if known else None

@@ -1,0 +1,110 @@
+"""Choosing, from a timeline, the launches that ncu should measure.
+
+ncu takes a kernel filter, a skip and a count. So the choice is a set of kernels and one unbroken run of their
+launches: the shortest that has a stand-in for nearly all of the time.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stepsight.readers.tables import BLOCK, GRID
+from stepsight.settings import Selection
+
+TIME_SHARE = 0.905
+TENSOR_TIME_SHARE = 0.96  # Of the kernels that use tensor cores, so that their total comes out right.
+MAX_LAUNCHES = 60
+
+_MAX_CONSIDERED = 20_000  # Launches, from the window's start.
+_MORE_KERNELS = 8  # With a few more kernels, a shorter run may do.
+_SAME_WORK = 1.4  # Launches of one grid that differ by more than this factor are taken to do different work.
+_NCCL = re.compile(r"(void )?nccl")
+
+
+class _Run(NamedTuple):
+    shortfall: float
+    launches: int
+    first: int
+
+
+def choose_launches(
+    kernels: pd.DataFrame, tensor_names: set[str], pattern: str | None = None, most: int | None = None
+) -> Selection | None:
+    """`kernels` are one process's launches in the window. None if ncu can measure none of them."""
+    allowed = [name for name in kernels["name"].unique() if not _NCCL.match(name) and re.search(pattern or "", name)]
+    launches = kernels[kernels["name"].isin(allowed)].sort_values(["launched", "correlation", "start"])
+    if launches.empty:
+        return None
+    most = most or MAX_LAUNCHES
+    launches = launches.assign(time=(launches["end"] - launches["start"]).clip(lower=1)).reset_index(drop=True)
+    launches = launches.assign(kind=_kinds(launches), tensor=launches["time"] * launches["name"].isin(tensor_names))
+    shares = launches[["time", "tensor"]] / launches[["time", "tensor"]].sum().clip(lower=1)
+    goal = np.array([TIME_SHARE, TENSOR_TIME_SHARE * bool(launches["tensor"].any())])
+    by_kind = shares.groupby(launches["kind"]).sum().to_numpy()
+
+    by_name = shares.groupby(launches["name"]).sum()
+    tensor = by_name.sort_values("tensor", ascending=False)
+    needed = list(
+        tensor.index[tensor["tensor"].cumsum() - tensor["tensor"] < goal[1] + (1 - goal[1]) / 2 * (goal[1] > 0)]
+    )
+    ranked = needed + [name for name in by_name.sort_values("time", ascending=False).index if name not in needed]
+    fewest = max(int((by_name.loc[ranked, "time"].cumsum() < TIME_SHARE).sum()) + 1, len(needed))
+    choices = [ranked[:size] for size in range(fewest, min(fewest + _MORE_KERNELS, len(ranked)) + 1)]
+    # Where the cap bites, leaving kernels out lets the run reach further.
+    longest = list(by_name.sort_values("time", ascending=False).index)
+    choices += [longest[:size] for size in sorted({max(min(fewest, most) * part // 8, 1) for part in range(1, 9)})]
+
+    def best_run(names: list[str]) -> _Run:
+        kinds = launches.loc[launches["name"].isin(names), "kind"].to_numpy()[:_MAX_CONSIDERED]
+        return _best_run(kinds.tolist(), by_kind, goal, most)
+
+    run, names = min(
+        ((best_run(names), names) for names in choices if len(names) <= 4 * most), key=lambda pair: pair[0]
+    )
+    return Selection(run.first, run.launches, "^(?:" + "|".join(map(_escape, names)) + ")$")
+
+
+def _kinds(launches: pd.DataFrame) -> NDArray[np.int64]:
+    """Number the launches so that those which can stand in for each other have the same number."""
+    shapes = launches.groupby(["name", *GRID, *BLOCK]).ngroup().to_numpy()
+    times, kinds = launches["time"].to_numpy(), np.zeros(len(launches), dtype=np.int64)
+    kind, shape, shortest = -1, -1, 0
+    for index in np.lexsort((times, shapes)):
+        if shapes[index] != shape or times[index] > shortest * _SAME_WORK:
+            kind, shape, shortest = kind + 1, shapes[index], times[index]
+        kinds[index] = kind
+    return kinds
+
+
+def _best_run(kinds: list[int], shares: NDArray[np.float64], goal: NDArray[np.float64], most: int) -> _Run:
+    """The shortest run whose kinds reach the goal, or else the run of at most `most` that comes nearest."""
+    worth, (time_goal, tensor_goal) = shares.tolist(), goal.tolist()
+    held = [0] * len(worth)
+    time = tensor = 0.0
+    first, best = 0, _Run(np.inf, 0, 0)
+
+    def shortfall(time: float, tensor: float) -> float:
+        return round(float(max(time_goal - time, 0) + max(tensor_goal - tensor, 0) / 4), 9)
+
+    for last, kind in enumerate(kinds):
+        held[kind] += 1
+        if held[kind] == 1:
+            time, tensor = time + worth[kind][0], tensor + worth[kind][1]
+        while first < last:
+            lost_time, lost_tensor = worth[kinds[first]] if held[kinds[first]] == 1 else (0, 0)
+            if last - first < most and shortfall(time - lost_time, tensor - lost_tensor) > shortfall(time, tensor):
+                break
+            held[kinds[first]] -= 1
+            time, tensor, first = time - lost_time, tensor - lost_tensor, first + 1
+        best = min(best, _Run(shortfall(time, tensor), last - first + 1, first))
+    return best
+
+
+def _escape(name: str) -> str:
+    """For Python's dialect and ncu's alike."""
+    return re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", name)

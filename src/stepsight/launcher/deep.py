@@ -1,0 +1,106 @@
+"""`stepsight run --deep`: nsys finds the kernels that matter, and a second run gives them to ncu."""
+
+from __future__ import annotations
+
+import shutil
+import signal
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from stepsight.analysis import analyse_with_scope
+from stepsight.analysis.merge import merge_counters
+from stepsight.analysis.selection import choose_launches
+from stepsight.capture.ncu import REPORT_FILE
+from stepsight.ending import ended_ranks
+from stepsight.errors import StepsightError
+from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare
+from stepsight.launcher.ncu.checks import prepare
+from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, DEFAULT_LAUNCHES_WITH_SOURCE, Commands
+from stepsight.launcher.ncu.request import Request
+from stepsight.launcher.ncu.run import run_under_ncu
+from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
+from stepsight.messages import Warner, say
+from stepsight.readers import read
+from stepsight.readers.ncu.report import read_report
+from stepsight.readers.tables import Capture
+from stepsight.results import show
+from stepsight.summary import SUMMARY_FILE, Summary
+from stepsight.trackers.wandb_handover import Handover
+
+
+def deep_request(request: Request) -> Request:
+    """Choosing sections replaces the wider default."""
+    if request.sections or request.section_set:
+        return replace(request, from_start=False)
+    return replace(request, sections=DEEP_SECTIONS, metrics=(*DEEP_METRICS, *request.metrics), from_start=False)
+
+
+def deep_job(job: Job) -> Job:
+    flags = job.flags | {"stop_after_window": True, "every": None}
+    return replace(job, flags=flags).given(launcher_reports=True, no_checkpoints=True)
+
+
+def run_deep(request: Request, job: Job) -> int:
+    try:
+        nsys, commands = working_nsys(), prepare(deep_request(request))
+    except NotLaunched as error:
+        raise StepsightError(f"--deep needs both nsys and ncu, and {error}") from None
+    say(
+        "the command runs twice, under nsys and then under ncu, and ends after its window each time. Lightning writes "
+        "no checkpoint, but whatever else the script writes is written twice."
+    )
+    job, private = deep_job(job), Path(job.details["folder"])
+    handover, ending = Handover(private), Ending(1)
+    if job.shares_this_python():
+        handover.serve()
+    try:
+        say("pass 1 of 2: nsys.")
+        ending, folders = run_under_nsys(nsys, job)
+        first_code = ending.code
+        folder = next((each for each in folders if (each / SUMMARY_FILE).exists()), None)
+        if folder is None:
+            if ending == Ending(0) and (ranks := ended_ranks(private)) and 0 not in ranks:
+                say("pass 2 of 2: rank zero is elsewhere, and needs these ranks again.")
+                ending = run_bare(job.repeated())
+            return ending.code
+        summary = Summary.load(folder / SUMMARY_FILE)
+        if ending == Ending(0):
+            ending = _second_pass(commands, job, summary, folder)
+        raw = [file for file in (folder / summary.source.file, folder / REPORT_FILE) if file.exists()]
+        with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("save the summary"):
+            show(summary, folder)
+            handover.log(summary, summary.save(folder), raw)
+        handover.close(first_code)
+        return ending.code
+    finally:
+        handover.close(ending.code)
+
+
+def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -> Ending:
+    """Add ncu's figures to the summary, or else a note on why there are none."""
+    ending = Ending(0)
+    try:
+        capture = read(folder / summary.source.file)
+        assert isinstance(capture, Capture)
+        kernels = analyse_with_scope(capture, summary.source.file)[1].counted.kernels
+        tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
+        most = job.flags.get("launch_count") or (DEFAULT_LAUNCHES_WITH_SOURCE if commands.request.source else None)
+        selection = choose_launches(kernels, tensor_names, job.flags.get("kernel"), most)
+        if selection is None:
+            raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")
+        say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")
+        ran = run_under_ncu(commands, replace(job, flags=job.flags | asdict(selection)).repeated())
+        ending = ran.ending
+        if ran.measurement is None:
+            raise StepsightError("the second run did not reach its window.")
+        notes, _ = ran.measurement.outcome()
+        shutil.move(ran.measurement.report, folder / REPORT_FILE)
+        merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
+        summary.notes += notes
+    except (StepsightError, OSError, KeyboardInterrupt) as error:
+        if isinstance(error, KeyboardInterrupt):
+            ending = Ending(-signal.SIGINT, interrupted=True)
+        summary.notes.insert(0, f"ncu added nothing to this summary: {str(error) or 'it was interrupted.'}")
+        say(f"warning: {summary.notes[0]}")
+    return ending

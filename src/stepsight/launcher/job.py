@@ -1,0 +1,221 @@
+"""The user's job, and running it as the child of a supervisor that a tool has launched."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepsight.ending import ended_ranks
+from stepsight.errors import StepsightError
+from stepsight.launcher import processes, supervisor
+from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
+from stepsight.messages import say
+from stepsight.settings import LAUNCH_VARIABLE
+
+NO_WINDOW = (
+    "no window was recorded. The job needs a Lightning Trainer or a stepsight.Profiler, more steps than --skip, and "
+    "stepsight installed in its own Python environment."
+)
+END_WAIT_S = 60  # For a job that was told to end after its window: it may still be uploading.
+_STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
+_KILL_WAIT_S = 10
+
+
+class NotLaunched(StepsightError):
+    """The tool failed before the job had started, so the job can still be run without it."""
+
+
+class Ending(NamedTuple):
+    code: int  # Negative for a signal.
+    interrupted: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    program: str
+    command: list[str]
+    flags: dict[str, Any]  # They override the job's own settings.
+    details: dict[str, Any] = field(default_factory=dict)  # What else `launch_details` tells the job.
+    variables: dict[str, str] = field(default_factory=dict)
+    files: list[int] = field(default_factory=lambda: processes.inheritable_files()[: supervisor.MAX_FILES])
+
+    def given(self, **details: Any) -> Job:
+        return replace(self, details=self.details | details)
+
+    def repeated(self) -> Job:
+        """The job as it runs a second time: with no tracker run of its own."""
+        folders = (str(Path(__file__).with_name("repeat")), os.environ.get("PYTHONPATH"))
+        variables = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        return replace(self.given(repeat=True), flags=self.flags | {"trackers": []}, variables=variables)
+
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, **self.variables, LAUNCH_VARIABLE: json.dumps({"flags": self.flags, **self.details})}
+
+    def shares_this_python(self) -> bool:
+        python = self.program if Path(self.program).name.startswith("python") else shutil.which("python3") or ""
+        return Path(python).absolute().parent == Path(sys.executable).parent
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    try:
+        folder = tempfile.mkdtemp(prefix="stepsight-")
+    except OSError as error:
+        raise NotLaunched(f"there is no temporary folder for the profiler: {error}.") from None
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def supervisor_command(name: str) -> list[str]:
+    return [sys.executable, "-I", "-S", supervisor.__file__, name]
+
+
+def listen(name: str) -> socket.socket:
+    try:
+        server = socket.socket(socket.AF_UNIX)
+        server.bind("\0" + name)
+        server.listen()
+    except OSError as error:
+        raise NotLaunched(f"the launcher could not open its socket: {error}.") from None
+    return server
+
+
+def accept_own(server: socket.socket, timeout_s: float) -> socket.socket | None:
+    """Any user can reach the socket, and the job's secrets go over it."""
+    if not select.select([server], [], [], timeout_s)[0]:
+        return None
+    link = server.accept()[0]
+    if struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid():
+        return link
+    link.close()
+    return None
+
+
+def start_tool(command: list[str], environment: dict[str, str], output: Path) -> subprocess.Popen[bytes]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    block_scheduler_signals()
+    try:
+        with output.open("ab") as file:
+            return subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            )
+    except OSError as error:
+        raise NotLaunched(f"{Path(command[0]).name} could not be started: {error}.") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def await_supervisor(server: socket.socket, tool: subprocess.Popen[bytes], timeout_s: float) -> socket.socket | None:
+    """Wait for the supervisor to call from inside the tool. None if the tool ends first, or is killed for lateness."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        if link := accept_own(server, 0.1):
+            return link
+        if tool.poll() is not None:
+            return None
+    processes.send(-tool.pid, signal.SIGKILL)
+    return None
+
+
+def run_job(link: socket.socket, job: Job, tool: str, tool_environment: dict[str, str], **overrides: str) -> Ending:
+    """`overrides` are variables that replace those which the tool gives its child."""
+    order = {
+        "program": job.program,
+        "command": job.command,
+        "files": job.files,
+        "environment": job.environment(),
+        "folder": job.details["folder"],
+        "ignored_signals": ignored_signals(),
+        "tool": tool,
+        "tool_environment": tool_environment,
+        "overrides": overrides,
+    }
+    forwarder = Forwarder()
+    try:
+        with link.makefile("rb", buffering=0) as replies:
+            try:
+                socket.send_fds(link, [b"."], job.files)
+                link.sendall(json.dumps(order).encode() + b"\n")
+                pid = int(replies.readline())
+            except (OSError, ValueError):
+                raise NotLaunched(f"the command could not be started under {tool}.") from None
+            forwarder.send_to(pid)
+            deadline = _EndDeadline(pid, Path(job.details["folder"]) if job.flags.get("stop_after_window") else None)
+            code = _wait_for_job(pid, replies, tool, deadline)
+        if forwarder.terminated:  # Children that a dead shell left behind.
+            processes.send(-pid, signal.SIGTERM)
+        processes.wait_until(lambda: not processes.send(-pid, 0), _STRAGGLER_WAIT_S)
+        return Ending(0 if deadline.passed else code, forwarder.interrupted)
+    finally:
+        forwarder.remove()
+
+
+def run_bare(job: Job) -> Ending:
+    forwarder = Forwarder()
+    try:
+        process = subprocess.Popen(
+            job.command, executable=job.program, env=job.environment(), close_fds=False, start_new_session=True
+        )
+        forwarder.send_to(process.pid)
+        return Ending(process.wait(), forwarder.interrupted)
+    finally:
+        forwarder.remove()
+
+
+def release(link: socket.socket) -> None:
+    """Let the supervisor end."""
+    with suppress(OSError):
+        link.sendall(b".")
+
+
+class _EndDeadline:
+    """Ends a job that was told to end after its window and has not: it may have caught the exit, or be a thread."""
+
+    def __init__(self, pid: int, folder: Path | None) -> None:
+        self.passed = False
+        self._pid, self._folder = pid, folder
+        self._at: float | None = None
+
+    def check(self) -> None:
+        if self._at is None:
+            if self._folder is not None and 0 in ended_ranks(self._folder):
+                self._at = time.monotonic() + END_WAIT_S
+        elif time.monotonic() > self._at:
+            if not self.passed:
+                say(f"the job is still running {END_WAIT_S} s after its window, so it gets SIGTERM.")
+            processes.send(-self._pid, signal.SIGKILL if self.passed else signal.SIGTERM)
+            self.passed, self._at = True, time.monotonic() + _KILL_WAIT_S
+
+
+def _wait_for_job(pid: int, replies: Any, tool: str, deadline: _EndDeadline) -> int:
+    ended: dict[int, int] = {}
+    while not select.select([replies], [], [], 1)[0]:
+        ended = processes.reap()
+        deadline.check()
+    with suppress(OSError, ValueError):
+        return int(replies.readline())
+    if pid in ended:
+        return ended[pid]
+    # The supervisor died with the tool, which makes the job this process's own child.
+    while processes.send(pid, 0):
+        with suppress(ChildProcessError):
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        select.select([], [], [], 0.05)
+    say(f"warning: {tool} died, and the job's exit status was lost with it.")
+    return 1

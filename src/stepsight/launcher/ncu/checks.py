@@ -1,0 +1,129 @@
+"""What is settled before the job starts: that ncu can measure here, and that the chip has what was asked for."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from stepsight.capture.external import tool_attached
+from stepsight.errors import SettingsError, StepsightError
+from stepsight.launcher import processes
+from stepsight.launcher.job import NotLaunched, private_folder
+from stepsight.launcher.ncu import trial_job
+from stepsight.launcher.ncu.commands import ATTACH_LATER, Commands
+from stepsight.launcher.ncu.measurement import Measurement
+from stepsight.launcher.ncu.request import Request
+from stepsight.readers.ncu import log, metrics
+from stepsight.settings import Selection
+from stepsight.tools import find_tool, gist, run_tool, tool_environment
+
+ANY_CHIP = (metrics.DURATION, metrics.TENSOR, r"regex:^sm__ops_path_tensor_src_.*\.sum$")
+
+_TIMEOUT_S = 60
+_OTHER_COLLECTIONS = ("source", "launch", "device", "stats", "warpsampling", "numa", "nvlink")
+
+
+def prepare(request: Request, trial: bool = True) -> Commands:
+    """Raises SettingsError for a bad request, and NotLaunched where ncu can't measure."""
+    if tool_attached():
+        raise NotLaunched("a profiler is attached already, so stepsight starts no ncu of its own.")
+    try:
+        ncu = find_tool("ncu")
+        _check_sections(ncu, request)
+        with ThreadPoolExecutor(1) as pool:
+            tried = pool.submit(_try_attaching, ncu) if trial else None
+            chip, known = _chip_metrics(ncu)
+            _check_metrics(ncu, request.metrics, chip, known)
+            return Commands(ncu, request, _needed_metrics(known), tried is None or tried.result())
+    except SettingsError:
+        raise
+    except StepsightError as error:
+        raise NotLaunched(str(error)) from None
+
+
+def _names(listing: str) -> set[str]:
+    """The first column of ncu's tables."""
+    return {found[1] for found in re.finditer(r"(?m)^([A-Za-z][\w.:]*)(?: {2,}| *$| (?=[A-Z]))", listing)}
+
+
+def _check_sections(ncu: str, request: Request) -> None:
+    asked = {"section": request.sections, "set": [request.section_set] if request.section_set else []}
+    for kind, names in asked.items():
+        if names := [name for name in names if not name.startswith("regex:")]:
+            known = _names(run_tool(ncu, f"--list-{kind}s", timeout=_TIMEOUT_S).stdout) - {"Identifier"}
+            for name in names:
+                if known and name not in known:
+                    raise SettingsError(f"ncu has no {kind} {name!r}.{_guess(name, known)} See `ncu --list-{kind}s`.")
+
+
+def _chip_metrics(ncu: str) -> tuple[str, set[str]]:
+    listing = run_tool(ncu, "--query-metrics", timeout=_TIMEOUT_S).stdout
+    known = _names(listing)
+    if metrics.DURATION.partition(".")[0] not in known:
+        raise StepsightError(log.explain(listing) or f"ncu lists no metrics for this GPU: {gist(listing)}")
+    chip = re.search(r"(?m)^(?:Device|Chip) (.+)", listing)
+    return chip[1].strip() if chip else "this GPU", known
+
+
+def _needed_metrics(known: set[str]) -> tuple[str, ...]:
+    tensor = [metrics.TENSOR] * (metrics.TENSOR.partition(".")[0] in known)
+    return (metrics.DURATION, *tensor, *(f"{name}.sum" for name in metrics.tensor_op_counters(known)))
+
+
+def _check_metrics(ncu: str, asked: tuple[str, ...], chip: str, known: set[str]) -> None:
+    """ncu itself takes any name, and shows only after the run that it measured nothing."""
+
+    def query(*options: str) -> set[str]:
+        return _names(run_tool(ncu, *options, timeout=_TIMEOUT_S).stdout)
+
+    names = [name.removeprefix("breakdown:") for name in asked if not re.match("(regex|group|pmsampling):", name)]
+    names = [name for name in names if name not in known | {metrics.SECTORS, metrics.IDEAL_SECTORS}]
+    bases = sorted(base for base in known if any(name.startswith(f"{base}.") for name in names))
+    if bases:
+        known = known | query("--query-metrics-mode=suffix", f"--metrics={','.join(bases)}")
+    if not known.issuperset(names):
+        with ThreadPoolExecutor(4) as pool:
+            known = known.union(*pool.map(query, (f"--query-metrics-collection={each}" for each in _OTHER_COLLECTIONS)))
+    for name in names:
+        if name not in known:
+            raise SettingsError(f"{chip} has no metric {name!r}.{_guess(name, known)} See `ncu --query-metrics`.")
+
+
+def _guess(name: str, known: set[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _try_attaching(ncu: str) -> bool:
+    """Measure an empty kernel. Say whether ncu can attach late, and raise where it can't read the counters."""
+    commands = Commands(ncu, Request(), (metrics.DURATION,))
+    settings = [f"{name}={value}" for name, value in ATTACH_LATER.items()]
+    with private_folder() as folder:
+        trial = subprocess.Popen(
+            [*commands.launch(), "env", *settings, sys.executable, "-I", "-S", trial_job.__file__, str(folder)],
+            env=tool_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder, quiet=True)
+        ready, attached = Path(folder, "ready"), False
+        try:
+            processes.wait_for(lambda: ready.is_symlink() or trial.poll() is not None, _TIMEOUT_S / 2)
+            with suppress(StepsightError, OSError):
+                measurement.attach(int(ready.readlink().name))
+                attached = True
+            Path(folder, "go").touch()
+            processes.wait_for(lambda: trial.poll() is not None, _TIMEOUT_S)
+        finally:
+            processes.end_group(trial, 0)
+            measurement.close(patience_s=2)
+        if cause := log.lack_of_access(measurement.output()):
+            raise StepsightError(cause)
+        return attached and measurement.launches() > 0

@@ -1,0 +1,78 @@
+"""ncu's command lines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepsight.launcher.ncu.request import Request
+from stepsight.readers.ncu import metrics
+from stepsight.settings import Selection
+from stepsight.tools import known_options, nsys_path
+
+DEFAULT_LAUNCHES = 50
+DEFAULT_LAUNCHES_WITH_SOURCE = 5
+NEEDED_SECTIONS = ("SpeedOfLight", "LaunchStats", "Occupancy")
+DEEP_SECTIONS = ("MemoryWorkloadAnalysis", "SchedulerStats", "WarpStateStats")
+DEEP_METRICS = (metrics.SECTORS, metrics.IDEAL_SECTORS)  # A fifth of the size of their section, SourceCounters.
+
+# For a job that ncu only launches: don't wait for ncu at the first CUDA call, and listen on no network port.
+ATTACH_LATER = {"NV_CUDA_START_SUSPENDED": "0", "NV_NSIGHT_INJECTION_TRANSPORT_TYPE": "uds"}
+
+
+@dataclass(frozen=True)
+class Commands:
+    ncu: str
+    request: Request
+    needed_metrics: tuple[str, ...]  # What the summary needs of this chip, beyond NEEDED_SECTIONS.
+    can_attach: bool = True
+
+    @property
+    def attaches(self) -> bool:
+        return self.can_attach and self.request.replay_mode == "kernel" and not self.request.from_start
+
+    def launch_count(self, selection: Selection) -> int:
+        return selection.launch_count or (DEFAULT_LAUNCHES_WITH_SOURCE if self.request.source else DEFAULT_LAUNCHES)
+
+    def launch(self) -> list[str]:
+        return [self.ncu, "--mode=launch", *known_options(self.ncu, "--config-file=off"), *self._processes()]
+
+    def attach(self, port: int | str, selection: Selection, report: Path, log: Path) -> list[str]:
+        # ncu searches the ports from --port on, and finds nothing if it is given only one.
+        where = ["--hostname=127.0.0.1", f"--port={port}", "--max-connections=2"]
+        return [self.ncu, "--mode=attach", *where, *self._measure(selection, report, log)]
+
+    def launch_and_measure(self, selection: Selection, report: Path, log: Path) -> list[str]:
+        mode = f"--replay-mode={self.request.replay_mode}"
+        return [self.ncu, mode, *self._processes(), *self._measure(selection, report, log)]
+
+    def _processes(self) -> list[str]:
+        name = self.request.process
+        return ["--target-processes=all"] + [f"--target-processes-filter={name}"] * (name is not None)
+
+    def _measure(self, selection: Selection, report: Path, log: Path) -> list[str]:
+        request = self.request
+        sections = dict.fromkeys([*NEEDED_SECTIONS, *request.sections, *["SourceCounters"] * request.source])
+        options = ["--clock-control=none"]
+        if "range" not in request.replay_mode:  # There cuProfilerStart opens the range, and kernels can't be chosen.
+            options += [f"--profile-from-start={'on' if request.from_start else 'off'}"]
+            options += ["--kernel-name-base=demangled", f"--kernel-name={kernel_filter(selection.kernel)}"]
+        options += [f"--launch-skip={selection.launch_skip or 0}", f"--launch-count={self.launch_count(selection)}"]
+        options += [f"--set={request.section_set}"] * (request.section_set is not None)
+        options += [f"--section={name}" for name in sections]
+        options += [f"--metrics={','.join(dict.fromkeys([*self.needed_metrics, *request.metrics]))}"]
+        source = "yes" if request.source else "no"
+        options += known_options(
+            self.ncu,
+            f"--import-sass={source}",
+            f"--import-source={source}",
+            "--disable-extra-suffixes",
+            "--rename-kernels=off",
+            "--config-file=off",
+        )
+        return [*options, f"--log-file={nsys_path(log)}", f"--export={nsys_path(report)}"]
+
+
+def kernel_filter(pattern: str | None) -> str:
+    """An NCCL kernel waits for the other ranks, so replaying one hangs the job."""
+    return "regex:^(?!(?:void )?nccl)" + (f".*(?:{pattern})" if pattern else ".")

@@ -1,0 +1,116 @@
+"""The ncu process that writes a report: starting it, showing its progress, and reading its log."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stepsight.errors import StepsightError
+from stepsight.launcher import processes
+from stepsight.launcher.job import start_tool
+from stepsight.launcher.ncu.commands import Commands
+from stepsight.launcher.ncu.relay import Relay
+from stepsight.progress import Progress
+from stepsight.readers.ncu import log
+from stepsight.settings import Selection
+from stepsight.tools import gist, tool_environment
+
+ATTACH_TIMEOUT_S = 20
+_SETTLE_S = 0.3
+_MEASURED = re.compile(r"(?m)^==PROF== Profiling .* \d+ pass(?:es)?$")
+_FIRST_PASS = re.compile(r"(?m)^==PROF== Profiling .*replay pass 1$")
+
+
+class Measurement:
+    def __init__(
+        self, commands: Commands, selection: Selection, report: Path, folder: Path, quiet: bool = False
+    ) -> None:
+        self.selection, self.report = selection, report
+        self.process: subprocess.Popen[bytes] | None = None
+        self.most = commands.launch_count(selection)
+        self._commands, self._quiet = commands, quiet
+        self._log, self._output = folder / "ncu.log", folder / "ncu.out"
+        self._over = threading.Event()
+        self._follower = threading.Thread(target=self._follow, daemon=True)
+
+    def launch(self, arguments: list[str]) -> subprocess.Popen[bytes]:
+        command = [*self._commands.launch_and_measure(self.selection, self.report, self._log), *arguments]
+        self.process = start_tool(command, tool_environment(), self._output)
+        return self.process
+
+    def attach(self, pid: int) -> None:
+        relay = Relay(pid)
+        try:
+            command = self._commands.attach(relay.port, self.selection, self.report, self._log)
+            self.process = process = start_tool(command, tool_environment(), self._output)
+            processes.wait_for(
+                lambda: self._connected() or relay.unreachable or process.poll() is not None, ATTACH_TIMEOUT_S
+            )
+        finally:
+            relay.close()
+        if self._connected():
+            return
+        why = f"It did not connect within {ATTACH_TIMEOUT_S} s." if process.poll() is None else gist(self.output())
+        if relay.unreachable:
+            why = "The process has not started CUDA, or --target-processes-filter leaves it out."
+        processes.end_group(process, 0)
+        raise StepsightError(log.explain(self.output()) or f"ncu could not attach to the job. {why}")
+
+    def show_progress(self) -> None:
+        if not self._quiet and self._follower.ident is None:
+            self._follower.start()
+
+    def launches(self) -> int:
+        return len((_FIRST_PASS if self._commands.request.reruns else _MEASURED).findall(self.output()))
+
+    def output(self) -> str:
+        texts = []
+        for file in (self._log, self._output):
+            with suppress(OSError):
+                texts.append(file.read_text(errors="replace"))
+        return "\n".join(texts)
+
+    def outcome(self) -> tuple[list[str], bool]:
+        """Call when no more launches will come. Gives notes, and whether every matching launch was measured."""
+        size = -1
+        while size != (size := self.report.stat().st_size if self.report.exists() else 0):
+            time.sleep(_SETTLE_S)
+        self._stop_progress()
+        launches, failure = self.launches(), log.explain(self.output())
+        if not size or not launches:
+            self.report.unlink(missing_ok=True)
+            raise StepsightError(failure or log.NO_LAUNCHES)
+        notes = [f"ncu did not finish: {failure}"] if failure else []
+        if launches >= self.most and self.selection.launch_count is None:
+            notes.append(
+                f"The cap of {self.most} launches was hit, so later ones were not measured. Choose others with "
+                "--launch-skip or --kernel, or raise --launch-count."
+            )
+        elif launches < self.most and self.selection.launch_count is not None:
+            notes.append(f"Only {launches} of the {self.most} launches that were asked for were measured.")
+        return notes, launches < self.most and not failure and not self.selection.launch_skip
+
+    def close(self, patience_s: float) -> None:
+        if self.process is not None:
+            processes.end_group(self.process, patience_s)
+        self._stop_progress()
+
+    def _connected(self) -> bool:
+        return "Connected to process" in self.output()
+
+    def _stop_progress(self) -> None:
+        self._over.set()
+        if self._follower.ident is not None:
+            self._follower.join()
+
+    def _follow(self) -> None:
+        with Progress("ncu has measured", redraw=False) as progress:
+            launches, over = 0, False
+            while launches < self.most and not over:
+                over = self._over.wait(0.25)
+                if launches := self.launches():
+                    progress.update(launches, self.most)

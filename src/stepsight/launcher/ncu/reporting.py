@@ -1,0 +1,102 @@
+"""`stepsight run --tool ncu`. The job summarizes its own window where it can, and the launcher does otherwise."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from stepsight.analysis.counters import add_steps
+from stepsight.api import summarize
+from stepsight.capture.ncu import REPORT_FILE
+from stepsight.capture.recording import new_folder
+from stepsight.launcher import processes
+from stepsight.launcher.job import NO_WINDOW, Job
+from stepsight.launcher.ncu.checks import prepare
+from stepsight.launcher.ncu.request import Request
+from stepsight.launcher.ncu.run import Ran, run_under_ncu
+from stepsight.launcher.ncu.scan import marks_steps
+from stepsight.messages import Warner, say
+from stepsight.results import ANALYSIS_TIMEOUT_S, show
+from stepsight.settings import DEFAULT_OUT_DIR
+from stepsight.summary import SUMMARY_FILE
+from stepsight.trackers.wandb_handover import Handover
+
+
+def settle_start(request: Request, job: Job) -> Request:
+    """Whether a window will come has to be known before the job starts."""
+    if request.from_start is not None:
+        return request
+    windowed = "skip" in job.flags or "count" in job.flags or marks_steps(job.program, job.command)
+    return replace(request, from_start=not windowed)
+
+
+def measure_job(request: Request, job: Job) -> int:
+    commands = prepare(request := settle_start(request, job))
+    _announce(request, job)
+    handover, code = Handover(Path(job.details["folder"])), 1
+    if reruns := request.reruns:
+        job = job.given(launcher_reports=True)
+        if job.shares_this_python() and not request.from_start:
+            handover.serve()
+    try:
+        ran = run_under_ncu(commands, job)
+        code = ran.ending.code
+        with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("summarize the capture"):
+            if request.from_start:
+                _report(ran, None, Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute(), handover)
+            elif ran.steps is None:
+                if not ran.window_closed:  # Or else the job has said why.
+                    say(f"warning: {NO_WINDOW} To measure from the program's start, add --from-start.")
+            elif reruns:
+                _report(ran, None, ran.out_dir, handover)
+            elif _left_unfinished(ran):
+                _report(ran, ran.out_dir, None, handover)
+        return code
+    finally:
+        handover.close(code)
+
+
+def _announce(request: Request, job: Job) -> None:
+    if request.from_start:
+        say(
+            "launches count from the program's start. If it does mark steps, with Lightning or stepsight, add "
+            "--window to count them from its window."
+        )
+    if request.reruns:
+        say("this replay mode runs the command once for each pass, so whatever it writes is written that often.")
+    offer = "" if job.flags.get("stop_after_window") else " --stop-after-window ends the job when the capture is done."
+    say(f"warning: the whole job is slower under ncu, and each measured launch takes about a second.{offer}")
+
+
+def _left_unfinished(ran: Ran) -> bool:
+    assert ran.out_dir is not None
+    report = ran.out_dir / REPORT_FILE
+    processes.wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
+    return not (ran.out_dir / SUMMARY_FILE).exists() and not ran.window_closed
+
+
+def _report(ran: Ran, folder: Path | None, parent: Path | None, handover: Handover) -> None:
+    """Into the window's own folder, or else a new one under `parent`."""
+    assert ran.measurement is not None
+    notes, _ = ran.measurement.outcome()
+    if ran.ending.interrupted or (ran.steps is not None and not ran.window_closed):
+        notes.append(
+            "The capture was interrupted: the job ended while ncu was measuring, so later launches are missing. "
+            "Let it run on, or shorten the capture with --launch-count or --kernel."
+        )
+    steps = ran.steps or {}
+    if folder is None:
+        assert parent is not None
+        folder = new_folder(parent, steps.get("stage"), f"step{steps['first']:06}" if steps else "ncu")
+    report = folder / REPORT_FILE
+    if ran.measurement.report != report:
+        shutil.move(ran.measurement.report, report)
+    summary = summarize(report)
+    summary.notes[:0] = notes
+    if steps:
+        add_steps(summary, steps)
+    files = summary.save(folder)
+    show(summary, folder)
+    handover.log(summary, files, raw=[report])

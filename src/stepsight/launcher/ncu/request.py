@@ -1,0 +1,21 @@
+"""What the user asks of ncu, apart from which launches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Request:
+    sections: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    section_set: str | None = None
+    source: bool = False
+    replay_mode: str = "kernel"
+    process: str | None = None
+    from_start: bool | None = None  # None until the command has been looked at.
+
+    @property
+    def reruns(self) -> bool:
+        """Whether ncu runs the whole command once for each pass."""
+        return self.replay_mode in ("application", "app-range")

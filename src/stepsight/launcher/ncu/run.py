@@ -1,0 +1,124 @@
+"""One job under ncu, from its start until ncu has ended."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import socket
+import subprocess
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stepsight.capture.ncu import REPORT_FILE
+from stepsight.ending import forget_ended_ranks
+from stepsight.launcher import processes
+from stepsight.launcher.job import (
+    Ending,
+    Job,
+    NotLaunched,
+    await_supervisor,
+    listen,
+    release,
+    run_job,
+    start_tool,
+    supervisor_command,
+)
+from stepsight.launcher.ncu.commands import ATTACH_LATER, Commands
+from stepsight.launcher.ncu.measurement import Measurement
+from stepsight.launcher.ncu.window_server import WindowServer
+from stepsight.messages import say
+from stepsight.readers.ncu import log
+from stepsight.settings import Selection
+from stepsight.tools import gist, tool_environment
+
+_START_TIMEOUT_S = 60
+_REPORT_TIMEOUT_S = 600  # Where ncu runs the job again and again, it builds the report only afterwards.
+_END_WAIT_S = 15
+_MANY_RANKS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|mpirun|mpiexec|srun")
+
+
+@dataclass
+class Ran:
+    ending: Ending
+    measurement: Measurement | None
+    steps: dict[str, Any] | None  # Those of the window, if one opened.
+    out_dir: Path | None
+    window_closed: bool
+
+
+def selection_of(job: Job) -> Selection:
+    return Selection(**{name: job.flags.get(name) for name in vars(Selection())})
+
+
+def from_start_options(commands: Commands, job: Job) -> list[str]:
+    """With no window to pick rank zero and to end the job, ncu's own options do."""
+    if not commands.request.from_start:
+        return []
+    many = any(_MANY_RANKS.fullmatch(Path(word).name) for word in job.command)
+    stops = job.flags.get("stop_after_window", False) and not commands.request.reruns
+    return ["--devices=0"] * many + ["--kill=yes"] * stops
+
+
+def run_under_ncu(commands: Commands, job: Job) -> Ran:
+    folder, name = Path(job.details["folder"]), f"stepsight-{secrets.token_hex(8)}"
+    output = folder / "launch.out"
+    direct = None if commands.attaches else Measurement(commands, selection_of(job), folder / REPORT_FILE, folder)
+    if not commands.request.from_start:
+        job = job.given(ncu=f"{name}-window")
+    with listen(name) as server, closing(WindowServer(f"{name}-window", commands, folder, direct)) as windows:
+        windows.job_reports = not job.details.get("launcher_reports")
+        if direct is None:
+            ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), output)
+        else:
+            ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
+            direct.show_progress()
+        processes.adopt_orphans(True)
+        patience_s = 0
+        try:
+            if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
+                said = direct.output() if direct else output.read_text(errors="replace")
+                raise NotLaunched(log.explain(said) or f"ncu could not launch the job: {gist(said)}")
+            ending = _run_once(link, job, commands)
+            if commands.request.reruns:
+                ending = _run_again(server, ncu, job.repeated(), commands, windows, ending)
+            patience_s = _END_WAIT_S
+        finally:
+            processes.end_group(ncu, patience_s)
+            if windows.measurement is not None:
+                windows.measurement.close(patience_s)
+            processes.reap()
+            processes.adopt_orphans(False)
+    killed = "--kill=yes" in from_start_options(commands, job) and not ending.interrupted and ending.code < 0
+    if killed and direct is not None and direct.launches() >= direct.most:
+        ending = Ending(0)
+    return Ran(ending, windows.measurement, windows.steps, windows.out_dir, windows.closed)
+
+
+def _run_once(link: socket.socket, job: Job, commands: Commands) -> Ending:
+    forget_ended_ranks(Path(job.details["folder"]))
+    with link:
+        ending = run_job(link, job, "ncu", tool_environment(), **ATTACH_LATER if commands.attaches else {})
+        release(link)
+    return ending
+
+
+def _run_again(
+    server: socket.socket,
+    ncu: subprocess.Popen[bytes],
+    job: Job,
+    commands: Commands,
+    windows: WindowServer,
+    last: Ending,
+) -> Ending:
+    """ncu launches a new supervisor for each pass."""
+    passes = 1
+    while last == Ending(0) and (link := await_supervisor(server, ncu, _REPORT_TIMEOUT_S)):
+        passes += 1
+        say(f"ncu runs the command again, for pass {passes}.")
+        windows.allow_another_window()
+        last = _run_once(link, job, commands)
+    if last != Ending(0):
+        processes.end_group(ncu, 0)
+    return last

@@ -1,0 +1,91 @@
+"""Answering the job when its window opens and closes. `capture/ncu.py` is the other side."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stepsight.capture.ncu import ANSWER_TIMEOUT_S, REPORT_FILE
+from stepsight.errors import StepsightError, describe
+from stepsight.launcher.job import accept_own, listen
+from stepsight.launcher.ncu.commands import Commands
+from stepsight.launcher.ncu.measurement import Measurement
+from stepsight.messages import say
+from stepsight.settings import Selection
+
+
+class WindowServer:
+    """`measurement` is given where ncu launched the job with its choice of launches, and is made here otherwise."""
+
+    def __init__(self, address: str, commands: Commands, folder: Path, measurement: Measurement | None) -> None:
+        self.measurement = measurement
+        self.steps: dict[str, Any] | None = None  # Set once a window has opened.
+        self.out_dir: Path | None = None  # The window's folder, or its parent where the job makes none.
+        self.closed = False
+        self.job_reports = True
+        self._commands, self._folder = commands, folder
+        self._used = False
+        self._server = listen(address)
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def allow_another_window(self) -> None:
+        self._used = False
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _serve(self) -> None:
+        with suppress(OSError, ValueError):  # The socket has been closed.
+            while True:
+                if link := accept_own(self._server, 1):
+                    with suppress(OSError), link, link.makefile("rb") as questions:
+                        link.settimeout(ANSWER_TIMEOUT_S)
+                        link.sendall(json.dumps(self._answer(questions.readline())).encode() + b"\n")
+
+    def _answer(self, line: bytes) -> dict[str, Any]:
+        try:
+            question = json.loads(line)
+            return self._start(question) if question["action"] == "start" else self._stop()
+        except Exception as error:
+            return {"error": describe(error)}
+
+    def _start(self, question: dict[str, Any]) -> dict[str, Any]:
+        if self._used:
+            raise StepsightError("ncu measures one window in a run, so later ones are skipped.")
+        self._used = True
+        selection, self.out_dir = Selection(**question["selection"]), Path(question["folder"])
+        if self._commands.attaches:
+            report = (self.out_dir if self.job_reports else self._folder) / REPORT_FILE
+            self.measurement = Measurement(self._commands, selection, report, self._folder)
+            try:
+                self.measurement.attach(question["pid"])
+            except StepsightError:
+                self.closed = True
+                raise
+        assert self.measurement is not None
+        if selection != self.measurement.selection and self.steps is None:
+            flags = (f"--{name.replace('_', '-')} {value!r}" for name, value in vars(selection).items() if value)
+            say(
+                "warning: here ncu has to know its launches before the job starts, so the script's own choice is not "
+                f"used. Give it to `stepsight run`: {' '.join(flags)}"
+            )
+        self.steps = question["steps"]
+        self.measurement.show_progress()
+        return {}
+
+    def _stop(self) -> dict[str, Any]:
+        assert self.measurement is not None
+        assert self.out_dir is not None
+        self.closed = True
+        if not self.job_reports:
+            return {}
+        notes, whole = self.measurement.outcome()
+        if kernel := self.measurement.selection.kernel:
+            notes.append(f"Only kernels that match {kernel!r} were measured.")
+        if not self._commands.attaches:
+            shutil.copyfile(self.measurement.report, self.out_dir / REPORT_FILE)
+        return {"notes": notes, "whole": whole}

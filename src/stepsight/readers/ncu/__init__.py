@@ -1,0 +1,1 @@
+"""Nsight Compute's reports and CSV exports. They hold counters for single launches, and no timeline."""

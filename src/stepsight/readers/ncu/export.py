@@ -1,0 +1,175 @@
+"""ncu's CSV layouts: a row for each launch (raw), for each metric (details, summaries), or the GUI's transposed one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from stepsight.errors import StepsightError
+from stepsight.readers.ncu import log, metrics
+from stepsight.readers.ncu.cells import Numbers
+from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows, is_transposed
+from stepsight.readers.ncu.launches import Counters, Launch
+from stepsight.summary import Advice
+
+MAX_LINE_CHARACTERS = 2**24
+
+_AGAIN = "Export it again: LC_ALL=C ncu --import REPORT --csv --page raw --print-units base"
+_NOT_FIGURES = ("cc", "host name", "time", "kernel time", "block size", "grid size")  # They ignore the locale.
+_LAUNCH_KEY = ("id", "process id", "device", *NAME_COLUMNS, "grid size", "block size")
+
+
+def read_csv(path: Path) -> Counters | None:
+    """None if the file is not ncu's."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return parse_csv(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""))
+
+
+def parse_csv(lines: Iterable[str]) -> Counters | None:
+    rows, reader = Rows(lines), _Reader()
+    tables = 0
+    for row in _upright(rows):
+        tables += row.is_header
+        reader.take(row)
+    failure = log.explain("\n".join(rows.messages))
+    if not tables and not rows.messages:
+        return None
+    if not reader.launches:
+        no_table = "it holds ncu's messages, but no table. Give the .ncu-rep, or run ncu with --csv."
+        raise StepsightError(failure or (log.NO_LAUNCHES if tables else no_table))
+    notes = [f"ncu did not finish: {failure}"] if failure else []
+    if rows.cut_short or reader.cut_short:
+        notes.append("The file is cut short, so an unfinished row is left out and later launches are missing.")
+    return Counters(reader.finish(), notes=notes)
+
+
+def _upright(rows: Rows) -> Iterator[Row]:
+    """Turn transposed tables into ordinary ones."""
+    held: list[Row] = []
+
+    def turned() -> Iterator[Row]:
+        columns = [column for column in zip_longest(*(row.cells for row in held), fillvalue="") if column[0]]
+        yield from (Row(held[0].line, list(column), not index) for index, column in enumerate(columns))
+        held.clear()
+
+    for row in rows:
+        if row.is_header:
+            yield from turned()
+        if held or (row.is_header and is_transposed(row.cells)):
+            held.append(row)
+        else:
+            yield row
+    yield from turned()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.cut_short = False
+        self._numbers = Numbers()
+        self._columns: list[str] = []
+        self._units: dict[str, str] = {}
+        self._earlier_units: dict[str, str] = {}  # For a header that is repeated without its row of units.
+        self._metrics: dict[str, str] = {}  # In the raw layout, the used metric of each column that has one.
+        self._open: dict[tuple[str, ...], tuple[Launch, tuple[str, ...]]] = {}  # Each with what its first row gave.
+        self._after_header: set[tuple[str, ...]] = set()
+        self._values: list[tuple[int, Launch, str, str, str]] = []
+        self._speedups: list[tuple[int, Advice, str]] = []
+
+    def take(self, row: Row) -> None:
+        if row.is_header:
+            self._take_header(row.cells)
+            return
+        cells = dict(zip(self._columns, row.cells, strict=False))
+        number = cells.get("id", cells.get("invocations", ""))
+        name = next((cells[column] for column in NAME_COLUMNS if cells.get(column)), "")
+        is_long = "metric name" in self._columns
+        if not (number or name or is_long):
+            if len(row.cells) >= len(self._columns) // 2 and not self._units:
+                self._take_units(cells)
+        elif name and re.fullmatch(r"\d[\d.,\s]*", number):  # Anything else is the program's output.
+            (self._take_metric if is_long else self._take_launch)(row.line, name, cells)
+
+    def finish(self) -> list[Launch]:
+        line = 0
+        try:
+            for line, launch, metric, text, unit in self._values:  # noqa: B007
+                if (value := self._numbers.read(text, unit, metric == metrics.DURATION)) is not None:
+                    launch.metrics.setdefault(metric, value)
+            for line, advice, text in self._speedups:  # noqa: B007
+                advice.speedup_pct = self._numbers.read(text, "%")
+        except StepsightError as error:
+            raise StepsightError(f"line {line}: {error} {_AGAIN}") from None
+        return self.launches
+
+    def _take_header(self, cells: list[str]) -> None:
+        parts = [re.fullmatch(r"(?s)(.*?)(?: \[([^\[\]]*)\])?", cell.lower()) for cell in cells]
+        columns = [part[1] for part in parts if part]
+        self._after_header = set(self._open)
+        units = {part[1]: part[2] for part in parts if part and part[2]}
+        self._earlier_units = self._units if columns == self._columns else {}
+        self._columns = columns
+        self._take_units(units)
+
+    def _take_units(self, units: dict[str, str]) -> None:
+        self._units = units
+        found = {column: metrics.metric_named(column, units.get(column, "")) for column in self._columns}
+        self._metrics = {column: metric for column, metric in found.items() if metric}
+
+    def _take_launch(self, line: int, name: str, cells: dict[str, str]) -> None:
+        if any(column not in cells for column in self._metrics):
+            self.cut_short = True
+            return
+        launch = self._new_launch(name, cells)
+        for column, text in cells.items():
+            if column not in _NOT_FIGURES:
+                self._numbers.see(text)
+            _describe(launch, column, text)
+        units = self._units or self._earlier_units
+        self._values += [(line, launch, m, cells[column], units.get(column, "")) for column, m in self._metrics.items()]
+
+    def _take_metric(self, line: int, name: str, cells: dict[str, str]) -> None:
+        text = cells.get("metric value", cells.get("average"))
+        label, unit, chart = (cells.get(column, "") for column in ("metric name", "metric unit", "body item label"))
+        key = tuple(cells.get(column, "") for column in _LAUNCH_KEY)
+        what = (cells.get("section name", ""), chart, label)
+        # Exports that were joined into one file use the same IDs again.
+        if key not in self._open or (key in self._after_header and self._open[key][1] == what):
+            self._open[key] = (self._new_launch(name, cells), what)
+        self._after_header.discard(key)
+        launch = self._open[key][0]
+        if rule := cells.get("rule name"):
+            advice = Advice(
+                rule, None, cells.get("rule description", ""), None, cells.get("estimated speedup type") or None
+            )
+            self._speedups.append((line, advice, cells.get("estimated speedup", "")))
+            launch.add_rule(advice, actionable=cells.get("rule type", "").upper() in ("OPT", "WRN"))
+        elif text:
+            self._numbers.see(text)
+            _describe(launch, label.lower(), text)
+            if metric := metrics.metric_named(label, unit.lower(), chart):
+                self._values.append((line, launch, metric, text, unit))
+
+    def _new_launch(self, name: str, cells: dict[str, str]) -> Launch:
+        count = int(re.sub(r"[.,]0{1,2}$|\D", "", cells.get("invocations", ""))[:12] or 1)
+        launch = Launch(name, count, _sizes(cells.get("grid size", "")), _sizes(cells.get("block size", "")))
+        if found := re.fullmatch(r"(\d{1,2})(?:[.,](\d)0*)?", cells.get("cc", "")):
+            launch.capability = (int(found[1]), int(found[2] or 0))
+        self.launches.append(launch)
+        return launch
+
+
+def _sizes(text: str) -> list[int] | None:
+    found = re.fullmatch(r"\(?\s*(\d{1,10}),\s+(\d{1,10}),\s+(\d{1,10})\s*\)?", text)
+    return [int(size) for size in found.groups()] if found else None
+
+
+def _describe(launch: Launch, column: str, text: str) -> None:
+    """Take a cell that says which GPU ran the launch."""
+    if column in ("device name", "device__attribute_display_name"):
+        launch.device = text or None
+    elif column.startswith("device__attribute_compute_capability_m") and re.fullmatch(r"\d{1,2}", text):
+        major, minor = launch.capability or (0, 0)
+        launch.capability = (int(text), minor) if column.endswith("major") else (major, int(text))

@@ -1,0 +1,22 @@
+"""Figures as text."""
+
+from __future__ import annotations
+
+NOT_MEASURED = "n/a"
+
+
+def as_ms(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.2f} ms"
+
+
+def as_pct(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.1f}%"
+
+
+def as_size(value: float | None) -> str:
+    if value is None:
+        return NOT_MEASURED
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if value >= size:
+            return f"{value / size:.1f} {unit}"
+    return f"{value:.0f} B"

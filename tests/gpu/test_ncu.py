@@ -1,0 +1,95 @@
+"""The real ncu measures the launches that were asked for."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support import EXAMPLES, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, windows
+
+from stepsight.readers import read
+
+NCU = (*STEPSIGHT, "run", "--tool", "ncu")
+NUMBERED = (PYTHON, JOBS / "numbered_launches.py")
+pytestmark = pytest.mark.usefixtures("ncu")
+
+
+def measured():
+    (report,) = Path("stepsight-out").glob("*/capture.ncu-rep")
+    return [(launch.name, launch.grid and launch.grid[0]) for launch in read(report).launches]
+
+
+def test_skip_and_count_are_exact_and_secrets_stay_out(token):
+    done = run(*NCU, "--launch-skip", 3, "--launch-count", 3, "--", *NUMBERED, "{}", token, env={"COLOUR": token})
+    print(done.stderr)
+    assert measured() == [("even", 204), ("odd", 301), ("even", 302)]
+    assert done.stdout == "the end\n"
+    assert not [file for file in Path("stepsight-out").glob("*/*") if token.encode() in file.read_bytes()]
+    assert all(kernel["tensor_ops"] == 0 and kernel["verdict"] for kernel in windows()[0]["kernels"])
+
+
+def test_the_script_chooses_and_a_pause_is_left_out():
+    done = run(*NCU, "--", *NUMBERED, json.dumps({"kernel": "^odd"}), "pause")
+    print(done.stderr)
+    assert measured() == [("odd", 201), ("odd", 203), ("odd", 301), ("odd", 303)]
+    assert windows()[0]["steps"]["count"] == 2
+
+
+def test_from_the_start_of_a_chosen_process():
+    choice = ("--from-start", "--launch-skip", 1, "--launch-count", 2, "--kernel", "even", "--stop-after-window")
+    process = ("--target-processes-filter", os.path.basename(os.path.realpath(PYTHON)) + ",regex:python")
+    done = run(*NCU, *choice, *process, "--", "sh", "-c", '"$@"', "sh", *NUMBERED, "bare")
+    print(done.stderr)
+    assert measured() == [("even", 4), ("even", 102)]
+    assert "the end" not in done.stdout
+
+
+def test_no_matching_launch_is_explained():
+    done = run(*NCU, "--kernel", "absent", "--", *NUMBERED, "{}")
+    assert "no kernel launch matched" in done.stderr
+    assert done.stdout == "the end\n"
+
+
+def test_an_unknown_metric_is_refused_by_the_chip():
+    assert "Did you mean" in run(*NCU, "--metrics", "dram__bytez.sum", "--", *NUMBERED, "{}", status=2).stderr
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("range", [("range", None)]), ("application", [("even", 202)])])
+def test_other_replay_modes(mode, expected):
+    choice = ("--launch-skip", 1, "--launch-count", 1) if mode == "application" else ()
+    print(run(*NCU, "--replay-mode", mode, *choice, "--", *NUMBERED, "{}").stderr)
+    assert measured() == expected
+    assert len(windows()) == 1
+
+
+def test_a_triton_kernels_tensor_use_and_hottest_lines():
+    job = script("""
+        import torch, triton, triton.language as tl, stepsight
+
+        @triton.jit
+        def product(x, out):
+            at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+            tile, total = tl.load(x + at), tl.zeros((64, 64), tl.float32)
+            for _ in range(2000):
+                total = tl.dot(tile, tile, total)
+            tl.store(out + at, total)
+
+        x, out = torch.ones(64, 64, device="cuda").half(), torch.empty(64, 64, device="cuda")
+        with stepsight.Profiler(skip=1, count=1) as profiler:
+            for _ in profiler.steps(range(3)):
+                product[(256,)](x, out)
+        assert out.eq(64 * 2000).all()
+    """)
+    run(*NCU, "--source", "--", PYTHON, job)
+    (kernel,) = windows()[0]["kernels"]
+    assert (kernel["tensor_core"], kernel["tensor_ops"]) == (True, 256 * 2000 * 2 * 64**3)
+    assert "tl.dot" in kernel["source_lines"][0]["text"]
+
+
+def test_deep_on_the_example(nsys):
+    print(run(*STEPSIGHT, "run", "--deep", "--", PYTHON, EXAMPLES / "train_lightning.py").stderr)
+    (summary,), (row,) = windows(), OfflineRun().rows("stepsight/step_ms")
+    assert row["stepsight/ncu_coverage_pct"] == summary["ncu"]["coverage_pct"] >= 90
+    sampled_ms = summary["tensor"]["active_pct"] / 100 * summary["window_ms"]
+    assert summary["ncu"]["tensor_ms"] == pytest.approx(sampled_ms, rel=0.1)
+    assert all(summary["kernels"][0][key] is not None for key in ("stalls", "l2_hit_pct", "excessive_sectors"))

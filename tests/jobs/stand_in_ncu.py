@@ -1,0 +1,42 @@
+"""Stands in for the part of ncu that needs a GPU. Everything else goes to the real ncu, with an H100 as its chip.
+
+Its first argument is a JSON file of settings. In place of measuring, it copies a recorded report.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+settings_file, *arguments = sys.argv[1:]
+settings = json.loads(Path(settings_file).read_text())
+if any(
+    word.startswith(("--help", "--version", "--list-", "--import=", "--query")) or word == "--import"
+    for word in arguments
+):
+    chip = ["--chip=gh100"] * any(word.startswith("--query") for word in arguments)
+    os.execv(settings["real"], [settings["real"], *arguments, *chip])
+
+flags = []
+while arguments and arguments[0].startswith("--"):
+    flags.append(arguments.pop(0))
+options = dict(flag.partition("=")[::2] for flag in flags)
+is_trial = "trial" in options.get("--export", "") or any("trial_job" in word for word in arguments)
+if not is_trial:
+    with open(settings["calls"], "a") as calls:
+        print(json.dumps({"flags": flags, "arguments": arguments, "environment": dict(os.environ)}), file=calls)
+
+if "--log-file" in options:
+    said = settings.get("trial_says" if is_trial else "says")
+    if said is None:
+        count = min(int(options["--launch-count"]), settings["launches"])
+        ending = "Application replay pass 1" if "app" in options.get("--replay-mode", "") else "0%....100% - 9 passes"
+        said = "==PROF== Connected to process 1 (python)\n" + f'==PROF== Profiling "k": {ending}\n' * count
+    if "Profiling" in said:
+        shutil.copyfile(settings["report"], options["--export"].replace("%%", "%"))
+    Path(options["--log-file"].replace("%%", "%")).write_text(said)
+
+for _ in range(3 if "app" in options.get("--replay-mode", "") else bool(arguments)):
+    subprocess.run(arguments, env=os.environ | {"NV_COMPUTE_PROFILER_PERFWORKS_DIR": "/nowhere"}, check=False)

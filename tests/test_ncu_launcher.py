@@ -1,0 +1,341 @@
+"""`stepsight run --tool ncu` and `--deep`, with real jobs and a stand-in for what needs a GPU."""
+
+import json
+import shlex
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+from support import JOBS, PYTHON, STEPSIGHT, OfflineRun, executable, run, script, unpack, windows
+
+from stepsight import StepsightError
+from stepsight.launcher.ncu.relay import Relay
+from stepsight.launcher.ncu.scan import marks_steps
+from stepsight.lightning import StepsightCallback
+
+NCU = (*STEPSIGHT, "run", "--tool", "ncu")
+DEEP = (*STEPSIGHT, "run", "--deep")
+CONNECTED = "==PROF== Connected to process 1 (python)\n"
+LOOP = """
+    import os, sys, stepsight
+    with stepsight.Profiler(skip=2, count=2, {options}) as profiler:
+        for step in profiler.steps(range(8)):
+            print("step", step, flush=True)
+            {body}
+    print("the end")
+    sys.exit({status})
+"""
+TRAINING = """
+    import sys
+    sys.path.insert(0, {jobs!r})
+    import lightning.pytorch as pl
+    import tiny
+
+    if __name__ == "__main__":
+        print("one more run", file=open("runs.txt", "a"))
+        loggers = [pl.loggers.WandbLogger(offline=True, save_dir="logs"), pl.loggers.CSVLogger("csv")]
+        saving = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=1, save_last=True)
+
+        class Model(tiny.model_class(pl)):
+            def on_train_batch_end(self, *_):
+                self.trainer.save_checkpoint("by-hand.ckpt")
+                self.loggers[1].experiment.log_hparams({{"a": 1}})
+
+        trainer = tiny.trainer(pl, saving, logger=loggers, enable_checkpointing=True)
+        try:
+            trainer.fit(Model(), tiny.loader(12))
+        finally:
+            {finish}
+        print("the end")
+"""
+
+
+def loop(options="", body="", status=0):
+    return (PYTHON, script(LOOP.format(options=options, body=body, status=status)))
+
+
+def measuring(stand_in):
+    (flags,) = [call["flags"] for call in stand_in.calls() if "--mode=launch" not in call["flags"]]
+    return flags
+
+
+def test_the_scripts_choice_reaches_ncu_and_flags_override_it(stand_in, token):
+    job = loop("launch_skip=3, launch_count=99, kernel='gemm|nvjet'", "assert os.environ['KEY']", status=7)
+    done = run(
+        *NCU, "--launch-count", 12, "--section", "WarpStateStats", "--", *job, token, env={"KEY": token}, status=7
+    )
+    flags = measuring(stand_in)
+    assert {
+        "--mode=attach",
+        "--launch-skip=3",
+        "--launch-count=12",
+        "--kernel-name=regex:^(?!(?:void )?nccl).*(?:gemm|nvjet)",
+        "--profile-from-start=off",
+        "--clock-control=none",
+        "--import-sass=no",
+        "--section=WarpStateStats",
+        "--section=SpeedOfLight",
+        "--section=Occupancy",
+    } <= set(flags)
+    metrics = next(flag for flag in flags if flag.startswith("--metrics="))
+    assert "sm__ops_path_tensor_src_fp8.sum" in metrics
+    assert "sparsity" not in metrics
+    assert token not in json.dumps(stand_in.calls())
+    assert done.stdout.endswith("step 7\nthe end\n")
+    assert "whole job is slower" in done.stderr
+    assert "--stop-after-window" in done.stderr
+    (summary,) = windows()
+    assert (summary["source"]["tool"], summary["gpu"]["kernel_count"]) == ("ncu", 12)
+    assert (summary["steps"]["first"], summary["steps"]["count"]) == (2, None)
+
+
+@pytest.mark.parametrize(("launches", "steps"), [(12, 2), (500, None)])
+def test_figures_are_per_step_only_below_the_cap(stand_in, launches, steps):
+    stand_in(launches=launches)
+    run(*NCU, "--", *loop())
+    (summary,) = windows()
+    assert summary["steps"]["count"] == steps
+    assert any("cap of 50 launches was hit" in note for note in summary["notes"]) == (steps is None)
+
+
+def test_a_trainers_result_goes_to_its_wandb_run(stand_in):
+    run(*NCU, "--skip", 2, "--count", 2, "--", PYTHON, JOBS / "tiny.py", "--wandb")
+    (row,) = (wandb := OfflineRun()).rows("stepsight/tensor_active_pct")
+    assert (row["stepsight/tensor_active_pct"], row["trainer/global_step"]) == (31.3527, 2)
+    assert wandb.table(row, "stepsight/kernels")[0]["verdict"] == "compute-bound"
+
+
+def test_later_windows_are_skipped_with_one_warning(stand_in):
+    done = run(*NCU, "--", *loop("every=2"))
+    assert done.stderr.count("one window in a run") == 1
+    assert len(list(Path("stepsight-out").iterdir())) == 1
+
+
+@pytest.mark.parametrize("tool", ["ncu", "torch", "nsys"])
+def test_the_job_can_end_after_its_window(stand_in, nsys, tool):
+    done = run(*STEPSIGHT, "run", "--tool", tool, "--stop-after-window", "--", *loop(status=5))
+    assert done.stdout.endswith("step 3\n")
+    assert len(windows()) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_every_rank_ends_after_the_window(stand_in, strategy):
+    job = (PYTHON, JOBS / "tiny.py", "--strategy", strategy, "--batches", 10**5)
+    done = run(*NCU, "--skip", 2, "--count", 2, "--stop-after-window", "--", *job, timeout=120)
+    assert "SIGTERM" not in done.stderr
+    assert "Traceback" not in done.stderr
+    assert len(windows()) == len(stand_in.calls()) - 1 == 1
+
+
+def test_a_job_that_swallows_its_exit_is_ended(stand_in):
+    script("""
+        import time, stepsight
+        try:
+            for _ in stepsight.Profiler(skip=1, count=1).steps(range(5)):
+                pass
+        except SystemExit:
+            time.sleep(500)
+    """)
+    hurried = "import stepsight.cli, stepsight.launcher.job as job; job.END_WAIT_S = 1; stepsight.cli.main()"
+    done = run(PYTHON, "-c", hurried, "run", "--tool", "ncu", "--stop-after-window", "--", PYTHON, "job.py")
+    assert "gets SIGTERM" in done.stderr
+
+
+def test_a_program_without_stepsight_is_measured_from_its_start(stand_in):
+    choice = ("--launch-skip", 4, "--kernel", "regex:add", "--target-processes-filter", "server")
+    done = run(*NCU, *choice, "--out-dir", "100%", "--", PYTHON, "-c", "print('hello'); exit(3)", status=3)
+    assert {"--profile-from-start=on", "--launch-skip=4", "--target-processes-filter=server"} <= set(
+        measuring(stand_in)
+    )
+    assert done.stdout == "hello\n"
+    assert "12 launches" in done.stderr
+    (folder,) = Path("100%").iterdir()
+    assert sorted(file.name for file in folder.iterdir()) == ["capture.ncu-rep", "report.html", "summary.json"]
+
+
+def test_a_job_killed_inside_its_window_keeps_what_was_measured(stand_in):
+    run(*NCU, "--", *loop(body="step == 3 and os.kill(os.getpid(), 9)"), status=-9)
+    (summary,) = windows()
+    assert summary["steps"]["first"] == 2
+    assert any("interrupted" in note and "--launch-count" in note for note in summary["notes"])
+
+
+def test_application_replay_makes_one_wandb_run(stand_in):
+    job = (PYTHON, JOBS / "tiny.py", "--wandb")
+    done = run(*NCU, "--replay-mode", "application", "--skip", 2, "--stop-after-window", "--", *job)
+    assert done.stdout.count("the job sees") == 3
+    assert len(OfflineRun().rows("stepsight/tensor_active_pct")) == len(windows()) == 1
+
+
+def test_where_ncu_cannot_attach_it_launches_the_job_and_says_what_is_lost(stand_in):
+    stand_in(trial_says="==ERROR== Something else")
+    done = run(*NCU, "--", *loop("launch_skip=3"))
+    assert {"--replay-mode=kernel", "--profile-from-start=off", "--launch-skip=0"} <= set(measuring(stand_in))
+    assert "Give it to `stepsight run`: --launch-skip 3" in done.stderr
+    assert windows()[0]["gpu"]["kernel_count"] == 12
+
+
+FAILURES = {
+    "permission": ("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission", "SYS_ADMIN"),
+    "dcgm": ("==ERROR== Profiling failed because a driver resource was unavailable.", "dcgmi profile --pause"),
+    "no-match": ("==WARNING== No kernels were profiled.", "--launch-skip is below"),
+    "silent": ("", "--launch-skip is below"),
+    "other": ('==ERROR== Failed to profile "k" in process 1', 'Failed to profile "k"'),
+}
+
+
+@pytest.mark.parametrize("kind", FAILURES)
+def test_a_failed_capture_names_its_remedy_and_the_job_goes_on(stand_in, kind):
+    said, remedy = FAILURES[kind]
+    stand_in(says=CONNECTED + said)
+    done = run(*NCU, "--", *loop())
+    assert remedy in done.stderr
+    assert done.stdout.endswith("the end\n")
+    assert not list(Path("stepsight-out").iterdir())
+
+
+@pytest.mark.parametrize("kind", ["permission", "dcgm"])
+def test_counters_out_of_reach_are_found_before_the_job_starts(stand_in, nsys, kind):
+    said, remedy = FAILURES[kind]
+    stand_in(trial_says=CONNECTED + said)
+    assert remedy in run(*NCU, "--", *loop()).stderr
+    assert windows()[0]["source"]["tool"] == "host"
+    refused = run(*DEEP, "--", *loop(), status=2)
+    assert remedy in refused.stderr
+    assert not refused.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tool ncu --metrics dram__bytez.sum", "gh100 has no metric 'dram__bytez.sum'. Did you mean dram__bytes"),
+        ("--tool ncu --metrics dram__bytes.total", "has no metric 'dram__bytes.total'"),
+        ("--tool ncu --section SpeedofLight", "Did you mean SpeedOfLight?"),
+        ("--tool ncu --set ful", "Did you mean full?"),
+        ("--tool ncu --kernel (", "regular expression"),
+        ("--tool ncu --every 50", "one window"),
+        ("--tool ncu --replay-mode range --kernel a", "as a whole"),
+        ("--launch-count 3", "need --tool ncu"),
+        ("--deep --launch-skip 3", "works these out"),
+    ],
+)
+def test_bad_requests_are_refused_before_the_job_starts(stand_in, flags, message):
+    done = run(*STEPSIGHT, "run", *flags.split(), "--", *loop(), status=2)
+    assert message in done.stderr
+    assert not done.stdout
+
+
+@pytest.mark.parametrize("options", [{"launch_skip": -1}, {"launch_count": 0}, {"kernel": "("}, {"kernel": 3}])
+def test_the_callback_refuses_a_bad_choice(options):
+    with pytest.raises(StepsightError, match=next(iter(options))):
+        StepsightCallback(**options)
+
+
+def test_metrics_of_every_collection_are_accepted(stand_in):
+    names = "dram__bytes.sum.per_second,lts__t_bytes,launch__grid_size,inst_executed,regex:l1tex.*"
+    assert names in run(*NCU, "--metrics", names, "--dry-run", "--", *loop()).stdout
+
+
+@pytest.mark.parametrize("how", [NCU, (*NCU, "--from-start", "--source"), (*NCU, "--replay-mode", "range"), DEEP])
+def test_the_real_ncu_takes_the_commands_of_a_dry_run(ncu, nsys, how):
+    printed = run(*how, "--dry-run", "--", *loop()).stdout
+    assert "step 0" not in printed
+    commands = [shlex.split(line.replace("PORT", "50000")) for line in printed.splitlines() if line.startswith(ncu)]
+    assert "--clock-control=none" in commands[-1]
+    for command in commands:  # It reads every option before it answers.
+        assert "Version" in run(ncu, "--version", *[word for word in command if word.startswith("--")]).stdout
+
+
+def test_other_ranks_run_without_ncu(stand_in):
+    assert run(*NCU, "--", *loop(), env={"RANK": "1"}).stdout.endswith("the end\n")
+    assert not stand_in.calls()
+
+
+@pytest.fixture
+def recorded_nsys(nsys, monkeypatch):
+    """The real nsys records, and a GPU's capture takes the place of what it exports."""
+    export = unpack("gpt-bf16.sqlite", "recorded.sqlite").absolute()
+    copy = f'for word; do case $word in --output=*) exec cp "{export}" "${{word#*=}}";; esac; done'
+    monkeypatch.setenv("STEPSIGHT_NSYS", executable("bin/nsys", f'[ "$1" = export ] && {copy}\nexec "{nsys}" "$@"'))
+
+
+@pytest.mark.parametrize("finish", ["pass", "loggers[0].experiment.finish()"])
+def test_deep_gives_one_summary_in_one_run_and_no_checkpoint(stand_in, recorded_nsys, finish):
+    stand_in("gpt-bf16-step.ncu-rep", launches=269)
+    job = script(TRAINING.format(jobs=str(JOBS), finish=finish))
+    done = run(*DEEP, "--skip", 2, "--count", 2, "--", PYTHON, job)
+    assert "runs twice" in done.stderr.partition("\n")[0]
+    assert Path("runs.txt").read_text().count("\n") == 2
+    assert "the end" not in done.stdout
+    assert done.stderr.count("Saved in") == 1
+    assert not list(Path().rglob("*.ckpt"))
+    assert len(list(Path("csv").glob("*/version_*"))) == 1
+    (summary,) = windows()
+    assert (summary["source"]["tool"], summary["ncu"]["coverage_pct"]) == ("nsys", 100)
+    assert any(flag.startswith("--kernel-name=") and "nvjet_sm90" in flag for flag in measuring(stand_in))
+    runs = sorted(Path().rglob("offline-run-*"))
+    assert len({folder.name.rpartition("-")[2] for folder in runs}) == 1
+    if finish == "pass":
+        assert len(runs) == 1
+        (row,) = (wandb := OfflineRun("logs")).rows("stepsight/tensor_active_pct")
+        assert row["stepsight/ncu_coverage_pct"] == 100
+        assert wandb.table(row, "stepsight/kernels")[0]["occupancy_limit"]
+        assert wandb.rows("train_loss")
+    else:
+        assert "W&B is offline, so the results wait" in done.stderr
+
+
+def test_deep_keeps_the_first_pass_when_ncu_fails(stand_in, recorded_nsys):
+    stand_in(says=CONNECTED + FAILURES["dcgm"][0])
+    run(*DEEP, "--", *loop())
+    (summary,) = windows()
+    assert summary["ncu"] is None
+    assert "dcgmi" in summary["notes"][0]
+
+
+def test_deep_does_not_repeat_a_failed_job(stand_in, recorded_nsys):
+    done = run(*DEEP, "--", *loop(body="step == 3 and sys.exit(4)"), status=4)
+    assert done.stdout.count("step 0") == 1
+
+
+def test_deep_runs_another_rank_twice(stand_in, nsys):
+    assert run(*DEEP, "--", *loop(), env={"RANK": "1"}).stdout.count("step 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("python plain.py", False),
+        ("python -c 'import os, stepsight'", True),
+        ("python -u main.py --flag", True),
+        ("python -m project.train", True),
+        ("python -m json.tool", False),
+        ("sh start.sh", True),
+        ("sleep 1", False),
+    ],
+)
+def test_a_command_is_known_to_mark_steps_by_what_it_imports(command, expected):
+    Path("project").mkdir()
+    script("import os, torch  # Not lightning.\nfrom project import plain", "plain.py")
+    script("from project import (\n    train,\n)", "main.py")
+    script("from .model import Net", "project/train.py")
+    script("def net():\n    import lightning.pytorch as pl", "project/model.py")
+    script("set -e\npython \\\n  main.py", "start.sh")
+    words = shlex.split(command)
+    assert marks_steps(PYTHON, words) is expected
+
+
+def test_the_relay_carries_both_ways_and_closes_its_port():
+    pid, sent = f"test-{id(object())}-{Path.cwd().name}", bytes(range(256)) * 20_000
+    with socket.socket(socket.AF_UNIX) as job:
+        job.bind(f"\0nv_target_process_{pid}")
+        job.listen()
+        relay = Relay(pid)
+        with socket.create_connection(("127.0.0.1", relay.port)) as ncu, job.accept()[0] as accepted:
+            relay.close()
+            for source, target in ((ncu, accepted), (accepted, ncu)):
+                threading.Thread(target=source.sendall, args=(sent,)).start()
+                assert target.recv(len(sent), socket.MSG_WAITALL) == sent
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(("127.0.0.1", relay.port))
