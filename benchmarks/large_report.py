@@ -23,7 +23,7 @@ import psutil
 from stepsight.tools import find_tool
 
 REPORT_BYTES = 1.05e9
-KERNELS, INSTRUCTIONS = 300, 4000
+KERNELS, INSTRUCTIONS = 100, 4000
 SEED = 1234.5678  # A constant in the code. Changing it makes each copy of the module a new one.
 STEPSIGHT = [sys.executable, "-m", "stepsight"]
 

@@ -154,6 +154,11 @@ def test_a_program_without_stepsight_is_measured_from_its_start(stand_in):
     assert sorted(file.name for file in folder.iterdir()) == ["capture.ncu-rep", "report.html", "summary.json"]
 
 
+def test_such_a_program_can_be_ended_once_its_launches_are_measured(stand_in):
+    done = run(*NCU, "--launch-count", 12, "--stop-after-window", "--", "sleep", 500, timeout=100)
+    assert "12 launches" in done.stderr
+
+
 def test_a_job_killed_inside_its_window_keeps_what_was_measured(stand_in):
     run(*NCU, "--", *loop(body="step == 3 and os.kill(os.getpid(), 9)"), status=-9)
     (summary,) = windows()

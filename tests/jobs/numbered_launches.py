@@ -6,6 +6,7 @@ Odd launches are of `odd`, even ones of `even`, and each is followed by one that
 import ctypes
 import json
 import sys
+import time
 
 cuda = ctypes.CDLL("libcuda.so.1")
 context, module = ctypes.c_void_p(), ctypes.c_void_p()
@@ -29,6 +30,7 @@ def work(step):
 if sys.argv[1] == "bare":
     for step in range(6):
         work(step)
+    time.sleep(20)
 else:
     import psutil
 

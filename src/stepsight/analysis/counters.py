@@ -160,9 +160,11 @@ def describe_gaps(counters: Counters) -> list[str]:
         elif known < len(launches) and what != "NVIDIA's advice":
             partial.append(what)
     if not counters.samples:
-        absent["--section SourceCounters --import-sass yes, on kernels built with -lineinfo"].append("source lines")
+        absent["--section SourceCounters --import-sass yes, or --source in `stepsight run`; needs -lineinfo"].append(
+            "source lines"
+        )
     if absent:
-        gaps = "; ".join(f"{' and '.join(names)} ({flag})" for flag, names in absent.items())
+        gaps = "; ".join(f"{', '.join(names)} ({flag})" for flag, names in absent.items())
         notes.append(f"These are null, because the file lacks what these flags of ncu collect: {gaps}.")
     if partial:
         notes.append(f"Only some launches have these, and the others are left out of them: {', '.join(partial)}.")

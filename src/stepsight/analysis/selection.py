@@ -66,7 +66,7 @@ def choose_launches(
     run, names = min(
         ((best_run(names), names) for names in choices if len(names) <= 4 * most), key=lambda pair: pair[0]
     )
-    return Selection(run.first, run.launches, "^(?:" + "|".join(map(_escape, names)) + ")$")
+    return Selection(run.first, run.launches, "|".join(map(_pattern, names)))
 
 
 def _kinds(launches: pd.DataFrame) -> NDArray[np.int64]:
@@ -105,6 +105,7 @@ def _best_run(kinds: list[int], shares: NDArray[np.float64], goal: NDArray[np.fl
     return best
 
 
-def _escape(name: str) -> str:
-    """For Python's dialect and ncu's alike."""
-    return re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", name)
+def _pattern(name: str) -> str:
+    """For Python's dialect and ncu's alike. ncu's filter sees more after a name that has no parameter list."""
+    escaped = re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", name)
+    return rf"^{escaped}\b" if re.search(r"\w$", name) else f"^{escaped}$"

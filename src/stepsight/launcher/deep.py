@@ -98,6 +98,11 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         shutil.move(ran.measurement.report, folder / REPORT_FILE)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
         summary.notes += notes
+        if summary.ncu and (coverage := summary.ncu.coverage_pct or 0) < 90 and "kernel" not in job.flags:
+            summary.notes.append(
+                f"ncu's launches stand for only {coverage:.0f}% of kernel time. Raise --launch-count, or seed the job "
+                "so that both runs launch the same kernels. NCCL's kernels are never measured."
+            )
     except (StepsightError, OSError, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt):
             ending = Ending(-signal.SIGINT, interrupted=True)

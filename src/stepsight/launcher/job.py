@@ -31,6 +31,7 @@ NO_WINDOW = (
     "stepsight installed in its own Python environment."
 )
 END_WAIT_S = 60  # For a job that was told to end after its window: it may still be uploading.
+END_NOW = "end-now"  # A file in the private folder, for a job that has no window to end itself at.
 _STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
 _KILL_WAIT_S = 10
 
@@ -193,12 +194,14 @@ class _EndDeadline:
         self._at: float | None = None
 
     def check(self) -> None:
-        if self._at is None:
-            if self._folder is not None and 0 in ended_ranks(self._folder):
+        if self._at is None and self._folder is not None:
+            if (self._folder / END_NOW).exists():
+                self._at = time.monotonic()
+            elif 0 in ended_ranks(self._folder):
                 self._at = time.monotonic() + END_WAIT_S
-        elif time.monotonic() > self._at:
+        elif self._at is not None and time.monotonic() > self._at:
             if not self.passed:
-                say(f"the job is still running {END_WAIT_S} s after its window, so it gets SIGTERM.")
+                say("the capture is done and the job is still running, so it gets SIGTERM.")
             processes.send(-self._pid, signal.SIGKILL if self.passed else signal.SIGTERM)
             self.passed, self._at = True, time.monotonic() + _KILL_WAIT_S
 

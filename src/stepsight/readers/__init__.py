@@ -22,6 +22,8 @@ from stepsight.summary import Summary
 MAX_UNPACKED_BYTES = 8 * 2**30
 _MAX_SUMMARY_BYTES = 64 * 2**20
 _ZSTD = b"\x28\xb5\x2f\xfd"
+# ncu's CSV can follow a program's log, whose lines may open with a bracket or be JSON themselves.
+_ONE_JSON_DOCUMENT = re.compile(r'(?!\s*\{.*\}\s*\n\s*\S)\s*(\[\s*)?\{\s*"')
 _KINDS = "Give an .nsys-rep, an nsys .sqlite export, an .ncu-rep, or in UTF-8 an ncu CSV or a torch.profiler trace."
 
 
@@ -64,11 +66,10 @@ def _read_plain(path: Path) -> Capture | Counters | Summary:
     if path.suffix == ".qdstrm":
         raise StepsightError("nsys did not finish this report. Convert it with `nsys import`, which needs libdw.")
     text = head.decode("utf-8-sig", errors="replace")
-    if not re.match(r"\s*(\[\s*)?(\{\s*\"|\]|$)", text) or MESSAGE.search(text):  # A program's log may open with "[".
-        if "\0" not in text and (counters := read_csv(path)):
-            return counters
-        if not re.match(r"\s*[\[{]", text):
-            raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
+    if (not _ONE_JSON_DOCUMENT.match(text) or MESSAGE.search(text)) and "\0" not in text and (found := read_csv(path)):
+        return found
+    if not re.match(r"\s*[\[{]", text):
+        raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
     return Summary.load(path) if _is_summary(path) else read_trace(path)
 
 

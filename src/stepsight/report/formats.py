@@ -6,7 +6,9 @@ NOT_MEASURED = "n/a"
 
 
 def as_ms(value: float | None) -> str:
-    return NOT_MEASURED if value is None else f"{value:.2f} ms"
+    if value is None:
+        return NOT_MEASURED
+    return f"{value:.4f} ms" if 0 < value < 0.005 else f"{value:.2f} ms"
 
 
 def as_pct(value: float | None) -> str:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class Measurement:
         self.most = commands.launch_count(selection)
         self._commands, self._quiet = commands, quiet
         self._log, self._output = folder / "ncu.log", folder / "ncu.out"
+        self._when_full: Callable[[], None] | None = None
         self._over = threading.Event()
         self._follower = threading.Thread(target=self._follow, daemon=True)
 
@@ -60,7 +62,8 @@ class Measurement:
         processes.end_group(process, 0)
         raise StepsightError(log.explain(self.output()) or f"ncu could not attach to the job. {why}")
 
-    def show_progress(self) -> None:
+    def show_progress(self, when_full: Callable[[], None] | None = None) -> None:
+        self._when_full = self._when_full or when_full
         if not self._quiet and self._follower.ident is None:
             self._follower.start()
 
@@ -114,3 +117,5 @@ class Measurement:
                 over = self._over.wait(0.25)
                 if launches := self.launches():
                     progress.update(launches, self.most)
+        if self._when_full is not None and not over:
+            self._when_full()

@@ -15,6 +15,7 @@ from stepsight.capture.ncu import REPORT_FILE
 from stepsight.ending import forget_ended_ranks
 from stepsight.launcher import processes
 from stepsight.launcher.job import (
+    END_NOW,
     Ending,
     Job,
     NotLaunched,
@@ -53,12 +54,9 @@ def selection_of(job: Job) -> Selection:
 
 
 def from_start_options(commands: Commands, job: Job) -> list[str]:
-    """With no window to pick rank zero and to end the job, ncu's own options do."""
-    if not commands.request.from_start:
-        return []
-    many = any(_MANY_RANKS.fullmatch(Path(word).name) for word in job.command)
-    stops = job.flags.get("stop_after_window", False) and not commands.request.reruns
-    return ["--devices=0"] * many + ["--kill=yes"] * stops
+    """With no window to pick rank zero, its GPU does."""
+    many = commands.request.from_start and any(_MANY_RANKS.fullmatch(Path(word).name) for word in job.command)
+    return ["--devices=0"] if many else []
 
 
 def run_under_ncu(commands: Commands, job: Job) -> Ran:
@@ -73,7 +71,8 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
             ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), output)
         else:
             ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
-            direct.show_progress()
+            stops = commands.request.from_start and not commands.request.reruns
+            direct.show_progress(when_full=(folder / END_NOW).touch if stops else None)
         processes.adopt_orphans(True)
         patience_s = 0
         try:
@@ -90,9 +89,6 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
                 windows.measurement.close(patience_s)
             processes.reap()
             processes.adopt_orphans(False)
-    killed = "--kill=yes" in from_start_options(commands, job) and not ending.interrupted and ending.code < 0
-    if killed and direct is not None and direct.launches() >= direct.most:
-        ending = Ending(0)
     return Ran(ending, windows.measurement, windows.steps, windows.out_dir, windows.closed)
 
 

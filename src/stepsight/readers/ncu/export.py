@@ -86,9 +86,13 @@ class _Reader:
         number = cells.get("id", cells.get("invocations", ""))
         name = next((cells[column] for column in NAME_COLUMNS if cells.get(column)), "")
         is_long = "metric name" in self._columns
+        if name.startswith("device__attribute_") or name.isdecimal():
+            raise StepsightError(f"line {row.line} doesn't fit the header, as with `--print-summary per-gpu`. {_AGAIN}")
         if not (number or name or is_long):
-            if len(row.cells) >= len(self._columns) // 2 and not self._units:
-                self._take_units(cells)
+            if len(row.cells) >= len(self._columns) // 2:
+                self._take_units({column: unit for column, unit in cells.items() if unit.strip("-")} | self._units)
+        elif number.isdecimal() and not name and any(cells.get(column) == "" for column in NAME_COLUMNS):
+            raise StepsightError(f"line {row.line} has no kernel name. {_AGAIN}")
         elif name and re.fullmatch(r"\d[\d.,\s]*", number):  # Anything else is the program's output.
             (self._take_metric if is_long else self._take_launch)(row.line, name, cells)
 

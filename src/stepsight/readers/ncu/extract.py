@@ -25,10 +25,11 @@ def _launch(action: Any, used: re.Pattern[str]) -> dict[str, Any] | None:
     names = action.metric_names()
     if not name or not names:
         return None
+    is_kernel = action.workload_type() == action.WorkloadType_KERNEL  # A range has the sizes of its last launch.
     values = {each: _value(action, each) for each in names if used.fullmatch(each)}
     return {
         "name": name,
-        "sizes": [_value(action, each) for each in _SIZES],
+        "sizes": [_value(action, each) if is_kernel else None for each in _SIZES],
         "device": [_value(action, each) for each in _DEVICE],
         "metrics": {each: value for each, value in values.items() if isinstance(value, int | float)},
         "rules": [_rule(rule) for rule in action.rule_results_as_dicts() if "rule_message" in rule],

@@ -52,10 +52,9 @@ def _output(command: list[str]) -> Iterator[str]:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
     ) as ncu:
-        yield from ncu.stdout or ()
+        for line in ncu.stdout or ():  # Source text from Windows brings carriage returns into cells.
+            yield line.decode(errors="replace").replace("\r", "")
 
 
 def _counted(lines: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,302 @@
+"""Nsight Compute's reports and exports."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import DATA, ROOT, STEPSIGHT, run, unpack
+
+from stepsight import StepsightError, Summary, progress, summarize
+from stepsight.readers.ncu import report as report_reader
+
+PUBLIC = ROOT.parent / "shared" / "public" / "ncu-csv"
+SECTIONS = "gpt-bf16-sections.ncu-rep"
+HEADER = '"ID","Kernel Name","Block Size","Grid Size","CC","Section Name","Metric Name","Metric Unit","Metric Value"\n'
+OPS = "sm__ops_path_tensor_src_"
+FIGURES = (
+    *("ms", "compute_pct", "memory_pct", "theoretical_occupancy_pct", "achieved_occupancy_pct", "dram_gb_per_s"),
+    *("l1_hit_pct", "l2_hit_pct", "issue_active_pct", "active_warps", "eligible_warps"),
+)
+
+
+def details(*rows, name="k", number=0):
+    return "".join(f'"{number}","{name}","(32, 1, 1)","(8, 2, 1)","9.0","S","{m}","{u}","{v}"\n' for m, u, v in rows)
+
+
+def read_text(text):
+    Path("export.csv").write_text(text, "utf-8", newline="")
+    return summarize("export.csv")
+
+
+def export(ncu, *options, report=SECTIONS):
+    return run(ncu, "--import", unpack(report), "--csv", *options, env={"LC_ALL": "C"}).stdout
+
+
+def assert_alike(found, expected, fields=FIGURES):
+    assert len(found.kernel_rows) == len(expected.kernel_rows)
+    for mine, theirs in zip(found.kernel_rows, expected.kernel_rows, strict=True):
+        for field in ("count", "grid", "block", "verdict", "occupancy_limit"):
+            assert getattr(mine, field) == getattr(theirs, field), field
+        for field in fields:
+            assert getattr(mine, field) == pytest.approx(getattr(theirs, field), rel=0.01, abs=0.011), field
+
+
+def test_the_zoos_counters_give_the_truth():
+    summary = summarize(DATA / "kernel-zoo.ncu-rep.xz")
+    truth = json.loads((DATA / "kernel-zoo.truth.json").read_text())
+    assert {row.name: row.tensor_core for row in summary.kernel_rows} == truth
+    assert all(bool(row.tensor_ops) == row.tensor_core for row in summary.kernel_rows)
+    assert (summary.tensor.evidence, summary.tensor.unknown_time_pct) == ("counters", 0)
+
+
+def test_a_kernels_figures_are_those_that_ncu_prints():
+    summary = summarize(DATA / f"{SECTIONS}.xz")
+    add = summary.kernel_rows[1]
+    assert (add.grid, add.block, add.verdict, add.occupancy_limit) == (
+        [98304, 1, 1],
+        [128, 1, 1],
+        "compute-bound",
+        "nothing",
+    )
+    found = (add.compute_pct, add.l1_hit_pct, add.l2_hit_pct, add.issue_active_pct, add.achieved_occupancy_pct)
+    assert found == pytest.approx((63.21, 60.55, 50.18, 64.19, 92.57), abs=0.006)
+    assert add.tensor_active_pct > 4
+    assert add.tensor_core is False
+    assert add.stalls[0].reason == "long_scoreboard"
+    assert summary.kernel_rows[0].occupancy_limit == "registers, shared memory"
+    assert summary.kernel_rows[3].verdict == "latency-bound"
+    assert not any("@section" in each.message for row in summary.kernel_rows for each in row.advice)
+    Path("out").mkdir()
+    assert Summary.load(summary.save(Path("out"))[0]) == summary
+
+
+def test_what_was_not_collected_is_null_with_its_flag():
+    summary = summarize(DATA / "duration-only.ncu-rep.xz")
+    assert summary.tensor.active_pct is summary.window_ms is summary.gpu.busy_pct is None
+    assert {(row.compute_pct, row.verdict, row.tensor_ops, row.advice) for row in summary.kernel_rows} == {(None,) * 4}
+    for flag in ("--section SpeedOfLight", "--section Occupancy", "--metrics sm__pipe_tensor_cycles_active"):
+        assert flag in " ".join(summary.notes)
+
+
+LAYOUTS = {
+    "raw": ("--page", "raw"),
+    "raw-base": ("--page", "raw", "--print-units", "base", "--print-fp"),
+    "details": (),
+    "details-all": ("--print-details", "all"),
+    "details-names": ("--print-metric-name", "name"),
+    "details-both": ("--print-metric-name", "label-name"),
+    "instances": ("--page", "raw", "--print-metric-instances", "values"),
+    "per-kernel": ("--print-summary", "per-kernel", "--print-units", "base"),
+    "per-kernel-raw": ("--print-summary", "per-kernel", "--page", "raw", "--print-units", "base"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_export_gives_what_its_report_gives(ncu, layout):
+    found, expected = read_text(export(ncu, *LAYOUTS[layout])), summarize(SECTIONS)
+    assert_alike(found, expected, ["ms"] if layout.startswith("per-") else FIGURES)  # Summaries hold plain means.
+    if layout in ("raw", "details-all", "instances"):
+        assert found.tensor.active_pct == pytest.approx(expected.tensor.active_pct, abs=0.01)
+
+
+@pytest.mark.parametrize("page", ["raw", "details"])
+def test_the_export_that_ncu_itself_garbles_is_refused(ncu, page):
+    with pytest.raises(StepsightError, match="doesn't fit the header"):
+        read_text(export(ncu, "--print-summary", "per-gpu", "--page", page))
+
+
+def test_the_importer_gives_what_the_library_gives(ncu, monkeypatch):
+    samples = sorted(Path(ncu).resolve().parent.parent.glob("**/samples/uncoalesced*/addConstDouble3.ncu-rep"))
+    for file in (unpack(SECTIONS), *samples):
+        expected = summarize(file)
+        with monkeypatch.context() as patch:
+            patch.setattr(report_reader, "find_spec", lambda name: None)
+            found = summarize(file)
+        assert_alike(found, expected, (*FIGURES, "tensor_active_pct", "excessive_sectors"))
+        for mine, theirs in zip(found.kernel_rows, expected.kernel_rows, strict=True):
+            assert (mine.name, mine.source_lines) == (theirs.name, theirs.source_lines)
+            assert sorted(each.rule for each in mine.advice) == sorted(each.rule for each in theirs.advice)
+            assert [each.speedup_pct for each in mine.advice[:1]] == pytest.approx(
+                [each.speedup_pct for each in theirs.advice[:1]], abs=0.06
+            )
+        if file in samples:
+            assert (found.kernel_rows[0].source_lines[0].line, found.kernel_rows[0].source_lines[0].text) == (
+                56,
+                "a.x += k;",
+            )
+
+
+def test_with_neither_reader_the_remedy_is_named(monkeypatch):
+    monkeypatch.setattr(report_reader, "find_spec", lambda name: None)
+    monkeypatch.setenv("STEPSIGHT_NCU", "/absent")
+    with pytest.raises(StepsightError, match=r"ncu-report package is missing.*CSV"):
+        summarize(unpack(SECTIONS))
+
+
+def test_reading_in_many_processes_changes_nothing_and_shows_progress(monkeypatch, capsys):
+    expected = summarize(unpack("duration-only.ncu-rep"))
+    monkeypatch.setattr(report_reader, "MAX_PROCESS_BYTES", 0)
+    monkeypatch.setattr(progress, "_QUIET_S", 0)
+    assert summarize("duration-only.ncu-rep") == expected
+    assert re.search(r"\[#{24}\] 6/6 launches", capsys.readouterr().err)
+
+
+def test_a_cut_report_gives_its_whole_launches():
+    Path("cut.ncu-rep").write_bytes(unpack(SECTIONS).read_bytes()[:2_500_000])
+    summary = summarize("cut.ncu-rep")
+    assert 3 < summary.gpu.kernel_count < 12
+    assert "interrupted" in summary.notes[0]
+
+
+def resave(text, delimiter=",", decimal=".", transposed=False):
+    rows = [
+        [c.replace(".", decimal) if re.fullmatch(r"[\d.]+", c) else c for c in row]
+        for row in csv.reader(io.StringIO(text))
+    ]
+    if transposed:
+        rows = zip([f"{n} [{u}]" if u else n for n, u in zip(*rows[:2], strict=True)], *rows[2:], strict=True)
+    csv.writer(saved := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return saved.getvalue()
+
+
+SAVED = {
+    "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "german-spreadsheet": lambda text: resave(text, ";", ","),
+    "tabs": lambda text: resave(text, "\t"),
+    "transposed": lambda text: resave(text, transposed=True),
+    "log-above": lambda text: '[INFO] loading\n{"loss": 1}\nan open " quote\n' + text + "done, 1, 2\n",
+    "json-log-above": lambda text: '{"loss": 1}\n' * 1000 + "==PROF== Disconnected\n" + text,
+    "log-inside": lambda text: text.replace('\n"3",', '\n"stray\n\n==PROF== Disconnected\n"3",'),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_an_export_as_people_save_it(ncu, how):
+    text = export(ncu, "--page", "raw")
+    assert read_text(SAVED[how](text)) == read_text(text)
+
+
+@pytest.mark.parametrize("page", ["raw", "details"])
+def test_joined_exports_add_up_and_a_cut_one_says_so(ncu, page):
+    text = export(ncu, "--page", page, report="duration-only.ncu-rep")
+    assert read_text(text * 2).gpu.kernel_ms == pytest.approx(2 * read_text(text).gpu.kernel_ms)
+    cut = read_text(text[:-3])
+    assert cut.gpu.kernel_count == 5
+    assert "cut short" in cut.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("unit", "value", "other", "ms"),
+    [
+        ("ns", "4,283,936", "1", 4.283936),
+        ("nsecond", "4.283.936", "1", 4.283936),
+        ("ns", "4\u202f283\u202f936,50", "1", 4.283936),
+        ("ns", "4'283'936", "1", 4.283936),
+        ("ns", "42,83,936", "1", 4.283936),
+        ("ns", "4,28E+06", "1", 4.28),
+        ("ns", "4.283", "1", 0.004283),
+        ("us", "4,283", "32.02", 4.283),
+        ("us", "4,283", "32,02", 0.004283),
+        ("usecond", "4.283", "32,02", 4.283),
+        ("ms", "0.283", "1", 0.283),
+        ("second", "1,283.50", "1", 1283500),
+    ],
+)
+def test_numbers_follow_their_files_locale(unit, value, other, ms):
+    summary = read_text(HEADER + details(("Duration", unit, value), ("Waves Per SM", "", other)))
+    assert summary.gpu.kernel_ms == pytest.approx(ms, abs=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (HEADER + details(("Duration", "us", "4,283")), "line 2: '4,283' can be read with a decimal point or"),
+        (HEADER + details(("Duration", "us", "12 Mar")), "line 2: '12 Mar' is not a number"),
+        (HEADER + details(("Duration", "us", "1,2,3")), "is not a number"),
+        (HEADER + details(("Duration", "", "12")), "no unit"),
+        (HEADER + details(("Duration", "us", "12"), name=""), "line 2 has no kernel name"),
+        (HEADER, "no kernel launch matched"),
+        ("==PROF== Connected\n==WARNING== No kernels were profiled.\n", "--launch-skip"),
+        ("==ERROR== Profiling failed because a driver resource was unavailable.\n", "dcgmi profile --pause"),
+        ("==PROF== Received signal\n", "interrupted"),
+        ("==PROF== Connected\n  Section: Occupancy\n", "--csv"),
+    ],
+)
+def test_an_export_that_cannot_be_trusted_is_refused(text, cause):
+    with pytest.raises(StepsightError, match=re.escape(cause)):
+        read_text(text)
+
+
+@pytest.mark.parametrize(
+    ("counted", "tensor_core", "ops"),
+    [
+        ({"fp16": 0}, None, None),
+        ({"fp16": 5}, True, None),
+        (dict.fromkeys(("fp16", "bf16", "tf32", "fp8", "fp64", "int8"), 0), False, 0),
+        (dict.fromkeys(("fp16", "fp16_sparsity_off", "bf16", "tf32", "fp8", "fp64", "int8"), 1), True, 6),
+    ],
+)
+def test_zero_operations_count_only_when_every_type_was_counted(counted, tensor_core, ops):
+    (row,) = read_text(HEADER + details(*((f"{OPS}{kind}.sum", "", n) for kind, n in counted.items()))).kernel_rows
+    assert (row.tensor_core, row.tensor_ops, row.ms) == (tensor_core, ops, None)
+
+
+def test_means_are_weighted_by_duration():
+    text = HEADER + "".join(
+        details(
+            ("Duration", "ms", ms), ("Compute (SM) Throughput", "%", compute), ("Memory Throughput", "%", 70), number=ms
+        )
+        for ms, compute in ((1, 10), (3, 90))
+    )
+    (row,) = read_text(text).kernel_rows
+    assert (row.count, row.ms, row.compute_pct, row.verdict) == (2, 4, 70, "compute-bound")
+
+
+def test_names_stay_text_on_the_page():
+    page = read_text(HEADER + details(("Achieved Occupancy", "%", 50), name="<img src=x>")).to_html()
+    assert "<img" not in page
+    assert "&lt;img" in page
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs other people's files")
+@pytest.mark.parametrize(
+    ("name", "launches", "ms", "verdict"),
+    [
+        ("details-sm100-fp8-gemm-banner-and-stdout", 1, 0.40624, "latency-bound"),
+        ("gui-export-transposed-h800", 1, 0.74186, "memory-bound"),
+        ("metrics-sm86-nsecond-thousands", 9, 14.690304, None),
+        ("metrics-a100-thousands-print-fp", 3, None, None),
+        ("metrics-a100-interrupted-with-errors", 3, None, None),
+    ],
+)
+def test_other_peoples_exports(name, launches, ms, verdict):
+    summary = summarize(PUBLIC / f"{name}.csv")
+    assert (summary.gpu.kernel_count, summary.gpu.kernel_ms, summary.kernel_rows[0].verdict) == (launches, ms, verdict)
+    assert ("interrupted" in summary.notes[0]) == ("interrupted" in name)
+
+
+@pytest.mark.parametrize("timeline", ["gpt-bf16.sqlite.xz", "gpt-bf16.pt.trace.json.gz"])
+@pytest.mark.parametrize("kind", ["report", "export"])
+def test_merging_keeps_the_timelines_times(ncu, timeline, kind):
+    counters = unpack("gpt-bf16-step.ncu-rep")
+    if kind == "export":  # With ncu's simplified names.
+        (counters := Path("step.csv")).write_text(export(ncu, report="gpt-bf16-step.ncu-rep"))
+    alone, merged = summarize(DATA / timeline), summarize(counters, DATA / timeline)
+    assert (merged.gpu, merged.steps, merged.copies) == (alone.gpu, alone.steps, alone.copies)
+    assert (merged.ncu.launch_count, merged.ncu.coverage_pct, merged.tensor.evidence) == (269, 100, "counters")
+    assert all(row.tensor_active_pct is not None for row in merged.kernel_rows)
+    sampled = summarize(DATA / "gpt-bf16.sqlite.xz")
+    assert merged.ncu.tensor_ms == pytest.approx(sampled.tensor.active_pct / 100 * sampled.window_ms, rel=0.03)
+
+
+def test_the_command_merges_and_refuses_what_does_not_belong_together():
+    timeline = DATA / "gpt-bf16.sqlite.xz"
+    merged = json.loads(run(*STEPSIGHT, "summarize", "--json", timeline, DATA / f"{SECTIONS}.xz").stdout)
+    assert merged["ncu"]["launch_count"] == 12
+    assert {row["compute_pct"] is None for row in merged["kernels"]} == {True, False}
+    read_text(HEADER + details(("Duration", "us", 1)))
+    for other, cause in {"export.csv": "same job", DATA / "gpt-sync.sqlite.xz": "a timeline too"}.items():
+        assert cause in run(*STEPSIGHT, "summarize", timeline, other, status=2).stderr

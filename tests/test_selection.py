@@ -1,0 +1,67 @@
+"""The launches that `--deep` gives to ncu."""
+
+import random
+import re
+
+import pandas as pd
+import pytest
+from support import DATA
+
+from stepsight.analysis import analyse_with_scope
+from stepsight.analysis.selection import choose_launches
+from stepsight.readers import read
+from stepsight.readers.tables import BLOCK, GRID
+
+
+def timeline(launches):
+    rows = [{"name": name, "launched": at, "start": at, "end": at + time} for at, (name, time) in enumerate(launches)]
+    return pd.DataFrame(rows).assign(correlation=0, **dict.fromkeys((*GRID, *BLOCK), 1))
+
+
+def measured(kernels, selection):
+    """What ncu does with a selection. Its filter sees `()` after a bare name."""
+    matches = kernels["name"].map(lambda name: bool(re.search(selection.kernel, name + "()" * name.isidentifier())))
+    return kernels[matches].sort_values("launched", kind="stable")[selection.launch_skip :][: selection.launch_count]
+
+
+def share(kernels, chosen):
+    time = kernels["end"] - kernels["start"]
+    return time[kernels["name"].isin(chosen["name"])].sum() / time.sum()
+
+
+@pytest.mark.parametrize("name", ["gpt-bf16", "gpt-fp32", "gpt-graph-nodes"])
+def test_a_real_step_is_covered_by_few_launches(name):
+    summary, scope = analyse_with_scope(read(DATA / f"{name}.sqlite.xz"), name)
+    kernels, tensor = scope.counted.kernels, {row.name for row in summary.kernel_rows if row.tensor_core}
+    chosen = measured(kernels, choose_launches(kernels, tensor))
+    assert len(chosen) <= 60
+    assert share(kernels, chosen) >= 0.9
+    assert share(kernels[kernels["name"].isin(tensor)], chosen) >= 0.95
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_steps_are_covered_within_one_step_and_the_cap(seed):
+    chance = random.Random(seed)
+    names = ["k", "k_2", "void f<(int)1>(T1 *)", "a|b", "g[0]+", "ncclDevKernel_AllReduce"]
+    times = {name: chance.randint(1, 1000) for name in names}
+    step = ["k", *chance.choices(names, k=chance.randint(1, 40))]
+    kernels = timeline((name, times[name]) for name in step * 3)
+    allowed = kernels[~kernels["name"].str.startswith("nccl")]
+    selection = choose_launches(kernels, set(chance.sample(names, 2)))
+    chosen = measured(kernels, selection)
+    assert len(chosen) == selection.launch_count <= len(step)
+    assert share(allowed, chosen) >= 0.9
+    assert not chosen["name"].str.startswith("nccl").any()
+    assert 1 <= choose_launches(kernels, set(), most=2).launch_count <= 2
+
+
+def test_one_name_doing_two_kinds_of_work_is_measured_at_both():
+    kernels = timeline([("gemm", 100)] * 8 + [("gemm", 900)])
+    chosen = measured(kernels, choose_launches(kernels, set()))
+    assert list(chosen["end"] - chosen["start"]) == [100, 900]
+
+
+def test_a_filter_narrows_the_choice_and_may_leave_nothing():
+    kernels = timeline([("gemm", 900), ("add", 10)])
+    assert list(measured(kernels, choose_launches(kernels, set(), "ad"))["name"]) == ["add"]
+    assert choose_launches(kernels, set(), "conv") is None
