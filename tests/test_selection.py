@@ -1,5 +1,6 @@
 """The launches that `--deep` gives to ncu."""
 
+import json
 import random
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from support import DATA
 
 from stepsight.analysis import analyse_with_scope
+from stepsight.analysis.name_filter import name_filter
 from stepsight.analysis.selection import choose_launches
 from stepsight.readers import read
 from stepsight.readers.tables import BLOCK, GRID
@@ -19,8 +21,8 @@ def timeline(launches):
 
 
 def measured(kernels, selection):
-    """What ncu does with a selection. Its filter sees `()` after a bare name."""
-    matches = kernels["name"].map(lambda name: bool(re.search(selection.kernel, name + "()" * name.isidentifier())))
+    """What ncu does with a selection."""
+    matches = kernels["name"].map(lambda name: bool(re.search(selection.kernel, name)))
     return kernels[matches].sort_values("launched", kind="stable")[selection.launch_skip :][: selection.launch_count]
 
 
@@ -33,8 +35,9 @@ def share(kernels, chosen):
 def test_a_real_step_is_covered_by_few_launches(name):
     summary, scope = analyse_with_scope(read(DATA / f"{name}.sqlite.xz"), name)
     kernels, tensor = scope.counted.kernels, {row.name for row in summary.kernel_rows if row.tensor_core}
-    chosen = measured(kernels, choose_launches(kernels, tensor))
+    chosen = measured(kernels, selection := choose_launches(kernels, tensor))
     assert len(chosen) <= 60
+    assert not set(selection.kernel) & set("<>:, ")
     assert share(kernels, chosen) >= 0.9
     assert share(kernels[kernels["name"].isin(tensor)], chosen) >= 0.95
 
@@ -53,6 +56,14 @@ def test_random_steps_are_covered_within_one_step_and_the_cap(seed):
     assert share(allowed, chosen) >= 0.9
     assert not chosen["name"].str.startswith("nccl").any()
     assert 1 <= choose_launches(kernels, set(), most=2).launch_count <= 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_filter_matches_the_chosen_kernels_and_no_other(seed):
+    names = list(json.loads((DATA / "kernel-zoo.truth.json").read_text()))
+    chosen = set(random.Random(seed).sample(names, 25))
+    pattern = name_filter(chosen, set(names) - chosen)
+    assert {name for name in names if re.search(pattern, name)} == chosen
 
 
 def test_one_name_doing_two_kinds_of_work_is_measured_at_both():

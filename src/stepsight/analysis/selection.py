@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepsight.analysis.name_filter import name_filter
 from stepsight.readers.tables import BLOCK, GRID
 from stepsight.settings import Selection
 
@@ -66,7 +67,7 @@ def choose_launches(
     run, names = min(
         ((best_run(names), names) for names in choices if len(names) <= 4 * most), key=lambda pair: pair[0]
     )
-    return Selection(run.first, run.launches, "|".join(map(_pattern, names)))
+    return Selection(run.first, run.launches, name_filter(names, set(kernels["name"]) - set(names)))
 
 
 def _kinds(launches: pd.DataFrame) -> NDArray[np.int64]:
@@ -103,9 +104,3 @@ def _best_run(kinds: list[int], shares: NDArray[np.float64], goal: NDArray[np.fl
             time, tensor, first = time - lost_time, tensor - lost_tensor, first + 1
         best = min(best, _Run(shortfall(time, tensor), last - first + 1, first))
     return best
-
-
-def _pattern(name: str) -> str:
-    """For Python's dialect and ncu's alike. ncu's filter sees more after a name that has no parameter list."""
-    escaped = re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", name)
-    return rf"^{escaped}\b" if re.search(r"\w$", name) else f"^{escaped}$"
