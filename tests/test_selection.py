@@ -1,6 +1,5 @@
 """The launches that `--deep` gives to ncu."""
 
-import json
 import random
 import re
 
@@ -9,7 +8,6 @@ import pytest
 from support import DATA
 
 from stepsight.analysis import analyse_with_scope
-from stepsight.analysis.name_filter import name_filter
 from stepsight.analysis.selection import choose_launches
 from stepsight.readers import read
 from stepsight.readers.tables import BLOCK, GRID
@@ -20,9 +18,15 @@ def timeline(launches):
     return pd.DataFrame(rows).assign(correlation=0, **dict.fromkeys((*GRID, *BLOCK), 1))
 
 
-def measured(kernels, selection):
+def choose(kernels, *more, **options):
+    return choose_launches(kernels, {name: {name} for name in kernels["name"]}, *more, **options)
+
+
+def measured(kernels, selection, symbols=None):
     """What ncu does with a selection."""
-    matches = kernels["name"].map(lambda name: bool(re.search(selection.kernel, name)))
+    matches = kernels["name"].map(
+        lambda name: bool(re.search(selection.kernel, min(symbols[name]) if symbols else name))
+    )
     return kernels[matches].sort_values("launched", kind="stable")[selection.launch_skip :][: selection.launch_count]
 
 
@@ -35,9 +39,9 @@ def share(kernels, chosen):
 def test_a_real_step_is_covered_by_few_launches(name):
     summary, scope = analyse_with_scope(read(DATA / f"{name}.sqlite.xz"), name)
     kernels, tensor = scope.counted.kernels, {row.name for row in summary.kernel_rows if row.tensor_core}
-    chosen = measured(kernels, selection := choose_launches(kernels, tensor))
+    symbols = scope.counted.symbols
+    chosen = measured(kernels, choose_launches(kernels, symbols, tensor), symbols)
     assert len(chosen) <= 60
-    assert not set(selection.kernel) & set("<>:, ")
     assert share(kernels, chosen) >= 0.9
     assert share(kernels[kernels["name"].isin(tensor)], chosen) >= 0.95
 
@@ -50,29 +54,21 @@ def test_random_steps_are_covered_within_one_step_and_the_cap(seed):
     step = ["k", *chance.choices(names, k=chance.randint(1, 40))]
     kernels = timeline((name, times[name]) for name in step * 3)
     allowed = kernels[~kernels["name"].str.startswith("nccl")]
-    selection = choose_launches(kernels, set(chance.sample(names, 2)))
+    selection = choose(kernels, set(chance.sample(names, 2)))
     chosen = measured(kernels, selection)
     assert len(chosen) == selection.launch_count <= len(step)
     assert share(allowed, chosen) >= 0.9
     assert not chosen["name"].str.startswith("nccl").any()
-    assert 1 <= choose_launches(kernels, set(), most=2).launch_count <= 2
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_filter_matches_the_chosen_kernels_and_no_other(seed):
-    names = list(json.loads((DATA / "kernel-zoo.truth.json").read_text()))
-    chosen = set(random.Random(seed).sample(names, 25))
-    pattern = name_filter(chosen, set(names) - chosen)
-    assert {name for name in names if re.search(pattern, name)} == chosen
+    assert 1 <= choose(kernels, set(), most=2).launch_count <= 2
 
 
 def test_one_name_doing_two_kinds_of_work_is_measured_at_both():
     kernels = timeline([("gemm", 100)] * 8 + [("gemm", 900)])
-    chosen = measured(kernels, choose_launches(kernels, set()))
+    chosen = measured(kernels, choose(kernels, set()))
     assert list(chosen["end"] - chosen["start"]) == [100, 900]
 
 
 def test_a_filter_narrows_the_choice_and_may_leave_nothing():
     kernels = timeline([("gemm", 900), ("add", 10)])
-    assert list(measured(kernels, choose_launches(kernels, set(), "ad"))["name"]) == ["add"]
-    assert choose_launches(kernels, set(), "conv") is None
+    assert list(measured(kernels, choose(kernels, set(), "ad"))["name"]) == ["add"]
+    assert choose(kernels, set(), "conv") is None

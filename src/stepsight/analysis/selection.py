@@ -7,13 +7,13 @@ launches: the shortest that has a stand-in for nearly all of the time.
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stepsight.analysis.name_filter import name_filter
 from stepsight.readers.tables import BLOCK, GRID
 from stepsight.settings import Selection
 
@@ -34,40 +34,48 @@ class _Run(NamedTuple):
 
 
 def choose_launches(
-    kernels: pd.DataFrame, tensor_names: set[str], pattern: str | None = None, most: int | None = None
+    kernels: pd.DataFrame,
+    symbols: Mapping[str, Collection[str]],
+    tensor_names: set[str],
+    pattern: str | None = None,
+    most: int | None = None,
 ) -> Selection | None:
-    """`kernels` are one process's launches in the window. None if ncu can measure none of them."""
-    allowed = [name for name in kernels["name"].unique() if not _NCCL.match(name) and re.search(pattern or "", name)]
+    """`kernels` are one process's launches in the window. None if ncu can measure none of them.
+
+    The selection's filter is for the kernels' mangled names, which `symbols` gives.
+    """
+    names = kernels["name"].unique()
+    allowed = [name for name in names if name in symbols and not _NCCL.match(name) and re.search(pattern or "", name)]
     launches = kernels[kernels["name"].isin(allowed)].sort_values(["launched", "correlation", "start"])
     if launches.empty:
         return None
     most = most or MAX_LAUNCHES
-    launches = launches.assign(time=(launches["end"] - launches["start"]).clip(lower=1)).reset_index(drop=True)
-    launches = launches.assign(kind=_kinds(launches), tensor=launches["time"] * launches["name"].isin(tensor_names))
+    time = (launches["end"] - launches["start"]).clip(lower=1)
+    launches = launches.assign(time=time, tensor=time * launches["name"].isin(tensor_names)).reset_index(drop=True)
+    filters = launches["name"].map({name: "|".join(map(re.escape, sorted(symbols[name]))) for name in allowed})
+    kinds = _kinds(launches)
     shares = launches[["time", "tensor"]] / launches[["time", "tensor"]].sum().clip(lower=1)
     goal = np.array([TIME_SHARE, TENSOR_TIME_SHARE * bool(launches["tensor"].any())])
-    by_kind = shares.groupby(launches["kind"]).sum().to_numpy()
+    by_kind = shares.groupby(kinds).sum().to_numpy()
 
-    by_name = shares.groupby(launches["name"]).sum()
-    tensor = by_name.sort_values("tensor", ascending=False)
-    needed = list(
-        tensor.index[tensor["tensor"].cumsum() - tensor["tensor"] < goal[1] + (1 - goal[1]) / 2 * (goal[1] > 0)]
-    )
-    ranked = needed + [name for name in by_name.sort_values("time", ascending=False).index if name not in needed]
-    fewest = max(int((by_name.loc[ranked, "time"].cumsum() < TIME_SHARE).sum()) + 1, len(needed))
-    choices = [ranked[:size] for size in range(fewest, min(fewest + _MORE_KERNELS, len(ranked)) + 1)]
+    def best_run(chosen: list[str]) -> _Run:
+        return _best_run(kinds[filters.isin(chosen).to_numpy()][:_MAX_CONSIDERED].tolist(), by_kind, goal, most)
+
+    choices = _sets_to_try(shares.groupby(filters).sum(), most)
+    run, chosen = min(((best_run(each), each) for each in choices), key=lambda pair: pair[0])
+    return Selection(run.first, run.launches, f"^(?:{'|'.join(chosen)})$")
+
+
+def _sets_to_try(shares: pd.DataFrame, most: int) -> list[list[str]]:
+    """`shares` has each kernel's share of the time, and of the tensor-core kernels' time."""
+    longest = list(shares.sort_values("time", ascending=False).index)
+    tensor = shares["tensor"][shares["tensor"] > 0].sort_values(ascending=False)
+    needed = list(tensor.index[tensor.cumsum() - tensor < (1 + TENSOR_TIME_SHARE) / 2])
+    ranked = needed + [kernel for kernel in longest if kernel not in needed]
+    fewest = max(int((shares.loc[ranked, "time"].cumsum() < TIME_SHARE).sum()) + 1, len(needed))
+    sets = [ranked[:size] for size in range(fewest, min(fewest + _MORE_KERNELS, len(ranked), most) + 1)]
     # Where the cap bites, leaving kernels out lets the run reach further.
-    longest = list(by_name.sort_values("time", ascending=False).index)
-    choices += [longest[:size] for size in sorted({max(min(fewest, most) * part // 8, 1) for part in range(1, 9)})]
-
-    def best_run(names: list[str]) -> _Run:
-        kinds = launches.loc[launches["name"].isin(names), "kind"].to_numpy()[:_MAX_CONSIDERED]
-        return _best_run(kinds.tolist(), by_kind, goal, most)
-
-    run, names = min(
-        ((best_run(names), names) for names in choices if len(names) <= 4 * most), key=lambda pair: pair[0]
-    )
-    return Selection(run.first, run.launches, name_filter(names, set(kernels["name"]) - set(names)))
+    return sets + [longest[:size] for size in sorted({max(min(fewest, most) * part // 8, 1) for part in range(1, 9)})]
 
 
 def _kinds(launches: pd.DataFrame) -> NDArray[np.int64]:

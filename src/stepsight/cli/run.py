@@ -68,7 +68,9 @@ def run(
         raise SettingsError(f"--every {every} is less than --count {count}, so windows would overlap.")
     selection = vars(make_selection(launch_skip, launch_count, kernel))
     mode = (replay_mode or ReplayMode.kernel).value
-    request = Request(_names(section), _names(metrics), section_set, source, mode, target_processes_filter, from_start)
+    request = Request(
+        _names(section), _names(metrics), section_set, source, mode, target_processes_filter, from_start=from_start
+    )
     if deep:
         unwanted = {"--tool": tool, "--every": every, "--launch-skip": launch_skip, "--from-start": from_start or None}
         _refuse(unwanted | {f"--replay-mode {mode}": "range" in mode or None}, "--deep, which works these out itself")

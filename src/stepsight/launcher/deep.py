@@ -31,9 +31,10 @@ from stepsight.trackers.wandb_handover import Handover
 
 def deep_request(request: Request) -> Request:
     """Choosing sections replaces the wider default."""
+    request = replace(request, from_start=False, name_base="mangled")
     if request.sections or request.section_set:
-        return replace(request, from_start=False)
-    return replace(request, sections=DEEP_SECTIONS, metrics=(*DEEP_METRICS, *request.metrics), from_start=False)
+        return request
+    return replace(request, sections=DEEP_SECTIONS, metrics=(*DEEP_METRICS, *request.metrics))
 
 
 def deep_job(job: Job) -> Job:
@@ -86,7 +87,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         kernels = analyse_with_scope(capture, summary.source.file)[1].counted.kernels
         tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
         most = job.flags.get("launch_count") or (DEFAULT_LAUNCHES_WITH_SOURCE if commands.request.source else None)
-        selection = choose_launches(kernels, tensor_names, job.flags.get("kernel"), most)
+        selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), most)
         if selection is None:
             raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")
         say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")

@@ -92,6 +92,7 @@ class _Export:
             launches=calls[calls["name"].isin(launches)],
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
+            symbols=self._symbols(),
         )
 
     def _rows(self, name: str, columns: str, where: str = "1") -> list[Any]:
@@ -124,6 +125,13 @@ class _Export:
         kernels = self._work("KERNEL", more, tables.KERNELS)
         names = {key: self._strings.get(key, "(unnamed)") for key in kernels["name"].unique()}
         return kernels.assign(name=kernels["name"].map(names))
+
+    def _symbols(self) -> dict[str, set[str]]:
+        symbols: dict[str, set[str]] = {}
+        for name, mangled in self._rows(_CUPTI + "KERNEL", "distinct demangledName, {mangledName}"):
+            if name in self._strings and mangled in self._strings:
+                symbols.setdefault(self._strings[name], set()).add(self._strings[mangled])
+        return symbols
 
     def _copies(self) -> pd.DataFrame:
         host_kind = "case when copyKind in (1, 3, 11) then {srcKind} else {dstKind} end"

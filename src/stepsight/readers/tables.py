@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Capture:
     launches: pd.DataFrame  # The host's calls that launch a kernel or a graph, as CALLS.
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
+    symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
 
     @property
     def work(self) -> list[pd.DataFrame]:

@@ -56,7 +56,7 @@ class Commands:
         options = ["--clock-control=none"]
         if "range" not in request.replay_mode:  # There cuProfilerStart opens the range, and kernels can't be chosen.
             options += [f"--profile-from-start={'on' if request.from_start else 'off'}"]
-            options += ["--kernel-name-base=demangled", f"--kernel-name={kernel_filter(selection.kernel)}"]
+            options += [f"--kernel-name-base={request.name_base}", f"--kernel-name={kernel_filter(selection.kernel)}"]
         options += [f"--launch-skip={selection.launch_skip or 0}", f"--launch-count={self.launch_count(selection)}"]
         options += [f"--set={request.section_set}"] * (request.section_set is not None)
         options += [f"--section={name}" for name in sections]

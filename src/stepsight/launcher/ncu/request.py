@@ -13,6 +13,7 @@ class Request:
     source: bool = False
     replay_mode: str = "kernel"
     process: str | None = None
+    name_base: str = "demangled"  # Which form of a kernel's name its filter sees.
     from_start: bool | None = None  # None until the command has been looked at.
 
     @property
