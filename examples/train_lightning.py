@@ -1,7 +1,8 @@
 """Train a small transformer with Lightning, and let stepsight say where a step's time goes.
 
-    python examples/train_lightning.py                       # torch.profiler records the window
-    stepsight run -- python examples/train_lightning.py      # Nsight Systems does, with GPU counters
+    python examples/train_lightning.py                          # torch.profiler records the window
+    stepsight run -- python examples/train_lightning.py         # Nsight Systems does, with GPU counters
+    stepsight run --deep -- python examples/train_lightning.py  # Nsight Compute then measures the main kernels
 
 Try --precision 32-true and --pageable to see the tensor-core and copy figures move.
 """

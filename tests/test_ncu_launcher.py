@@ -1,13 +1,16 @@
 """`stepsight run --tool ncu` and `--deep`, with real jobs and a stand-in for what needs a GPU."""
 
 import json
+import os
 import shlex
+import shutil
 import socket
 import threading
 from pathlib import Path
 
 import pytest
 from support import JOBS, PYTHON, STEPSIGHT, OfflineRun, executable, run, script, unpack, windows
+from wandb_server import WandbServer
 
 from stepsight import StepsightError
 from stepsight.launcher.ncu.relay import Relay
@@ -70,7 +73,7 @@ def test_the_scripts_choice_reaches_ncu_and_flags_override_it(stand_in, token):
         "--mode=attach",
         "--launch-skip=3",
         "--launch-count=12",
-        "--kernel-name=regex:^(?!(?:void )?nccl).*(?:gemm|nvjet)",
+        "--kernel-name=regex:^(?!(?:void )?nccl).*(?:gemm|nvjet|^_Z)",
         "--profile-from-start=off",
         "--clock-control=none",
         "--import-sass=no",
@@ -278,6 +281,8 @@ def test_deep_gives_one_summary_in_one_run_and_no_checkpoint(stand_in, recorded_
     assert len(list(Path("csv").glob("*/version_*"))) == 1
     (summary,) = windows()
     assert (summary["source"]["tool"], summary["ncu"]["coverage_pct"]) == ("nsys", 100)
+    assert "--kernel-name-base=mangled" in measuring(stand_in)
+    assert not any("^_Z)" in flag for flag in measuring(stand_in))
     assert any(flag.startswith("--kernel-name=") and "nvjet_sm90" in flag for flag in measuring(stand_in))
     runs = sorted(Path().rglob("offline-run-*"))
     assert len({folder.name.rpartition("-")[2] for folder in runs}) == 1
@@ -289,6 +294,33 @@ def test_deep_gives_one_summary_in_one_run_and_no_checkpoint(stand_in, recorded_
         assert wandb.rows("train_loss")
     else:
         assert "W&B is offline, so the results wait" in done.stderr
+
+
+def test_deep_logs_once_to_a_live_run_which_then_ends_well(stand_in, recorded_nsys):
+    stand_in("gpt-bf16-step.ncu-rep", launches=269)
+    job = script("""
+        import stepsight, wandb
+        run = wandb.init(entity="team", project="project", id="abc123", mode="online")
+        for step in stepsight.Profiler(skip=2, count=2).steps(range(8)):
+            run.log({"loss": step}, step=step)
+    """)
+    with WandbServer(state="running") as server:
+        run(*DEEP, "--upload-raw", "--", PYTHON, job, env=server.environment)
+    history = server.streamed("wandb-history.jsonl")
+    assert [row["loss"] for row in history if "loss" in row] == [0, 1, 2, 3]
+    assert [row["stepsight/ncu_coverage_pct"] for row in history if "stepsight/step_ms" in row] == [100]
+    assert [post["exitcode"] for post in server.stream if "exitcode" in post] == [0]
+    assert json.loads(server.uploads["summary.json"]) == windows()[0]
+    assert {"capture.nsys-rep", "capture.ncu-rep"} <= set(server.uploads)
+
+
+def test_deep_keeps_an_offline_run_offline(stand_in, recorded_nsys):
+    stand_in("gpt-bf16-step.ncu-rep", launches=269)
+    with WandbServer(state="running") as server:
+        job = script(TRAINING.format(jobs=str(JOBS), finish="pass"))
+        run(*DEEP, "--skip", 2, "--", PYTHON, job, env=server.environment)
+    assert (server.stream, server.uploads) == ([], {})
+    assert OfflineRun("logs").uploaded() == [["report.html", "summary.json"]]
 
 
 def test_deep_keeps_the_first_pass_when_ncu_fails(stand_in, recorded_nsys):
@@ -318,6 +350,9 @@ def test_deep_runs_another_rank_twice(stand_in, nsys):
         ("python -m json.tool", False),
         ("sh start.sh", True),
         ("sleep 1", False),
+        ("torchrun --nproc-per-node 2 main.py", True),
+        ("torchrun --nproc-per-node 2 plain.py", False),
+        ("python -c 'import main'", True),
     ],
 )
 def test_a_command_is_known_to_mark_steps_by_what_it_imports(command, expected):
@@ -328,7 +363,7 @@ def test_a_command_is_known_to_mark_steps_by_what_it_imports(command, expected):
     script("def net():\n    import lightning.pytorch as pl", "project/model.py")
     script("set -e\npython \\\n  main.py", "start.sh")
     words = shlex.split(command)
-    assert marks_steps(PYTHON, words) is expected
+    assert marks_steps(shutil.which(words[0], path=f"{Path(PYTHON).parent}:{os.defpath}"), words) is expected
 
 
 def test_the_relay_carries_both_ways_and_closes_its_port():

@@ -90,6 +90,7 @@ LAYOUTS = {
     "details-both": ("--print-metric-name", "label-name"),
     "instances": ("--page", "raw", "--print-metric-instances", "values"),
     "per-kernel": ("--print-summary", "per-kernel", "--print-units", "base"),
+    "per-gpu": ("--print-summary", "per-gpu", "--print-units", "base"),
     "per-kernel-raw": ("--print-summary", "per-kernel", "--page", "raw", "--print-units", "base"),
 }
 
@@ -97,15 +98,19 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_export_gives_what_its_report_gives(ncu, layout):
     found, expected = read_text(export(ncu, *LAYOUTS[layout])), summarize(SECTIONS)
-    assert_alike(found, expected, ["ms"] if layout.startswith("per-") else FIGURES)  # Summaries hold plain means.
+    if layout.startswith("per-"):  # Summaries hold plain means, which are exact for a single launch.
+        assert_alike(found, expected, ["ms"])
+        for summary in (found, expected):
+            summary.kernel_rows = [row for row in summary.kernel_rows if row.count == 1]
+        assert len(found.kernel_rows) >= 3
+    assert_alike(found, expected)
     if layout in ("raw", "details-all", "instances"):
         assert found.tensor.active_pct == pytest.approx(expected.tensor.active_pct, abs=0.01)
 
 
-@pytest.mark.parametrize("page", ["raw", "details"])
-def test_the_export_that_ncu_itself_garbles_is_refused(ncu, page):
+def test_the_export_that_ncu_garbles_beyond_repair_is_refused(ncu):
     with pytest.raises(StepsightError, match="doesn't fit the header"):
-        read_text(export(ncu, "--print-summary", "per-gpu", "--page", page))
+        read_text(export(ncu, "--print-summary", "per-gpu", "--page", "raw"))
 
 
 def test_the_importer_gives_what_the_library_gives(ncu, monkeypatch):

@@ -86,6 +86,13 @@ def test_a_triton_kernels_tensor_use_and_hottest_lines():
     assert "tl.dot" in kernel["source_lines"][0]["text"]
 
 
+def test_a_filter_finds_cublas_kernels_that_follow_cpp_ones():
+    choice = ("--kernel", "at::native::vectorized|nvjet|gemm", "--launch-skip", 2, "--launch-count", 4)
+    run(*NCU, *choice, "--", PYTHON, JOBS / "known_work.py", "eager")
+    (report,) = Path("eager").glob("*/capture.ncu-rep")
+    assert ["CUDAFunctor_add" in launch.name for launch in read(report).launches] == [True, True, False, True]
+
+
 def test_deep_on_the_example(nsys):
     print(run(*STEPSIGHT, "run", "--deep", "--", PYTHON, EXAMPLES / "train_lightning.py").stderr)
     (summary,), (row,) = windows(), OfflineRun().rows("stepsight/step_ms")

@@ -30,7 +30,7 @@ from stepsight.trackers.wandb_handover import Handover
 
 
 def deep_request(request: Request) -> Request:
-    """Choosing sections replaces the wider default."""
+    """Choosing sections replaces the wider default. Mangled names are exact, and short enough to list."""
     request = replace(request, from_start=False, name_base="mangled")
     if request.sections or request.section_set:
         return request
@@ -68,6 +68,8 @@ def run_deep(request: Request, job: Job) -> int:
         summary = Summary.load(folder / SUMMARY_FILE)
         if ending == Ending(0):
             ending = _second_pass(commands, job, summary, folder)
+        else:
+            summary.notes.insert(0, "The first run failed or was interrupted, so ncu did not run.")
         raw = [file for file in (folder / summary.source.file, folder / REPORT_FILE) if file.exists()]
         with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("save the summary"):
             show(summary, folder)

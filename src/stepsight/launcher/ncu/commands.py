@@ -56,7 +56,10 @@ class Commands:
         options = ["--clock-control=none"]
         if "range" not in request.replay_mode:  # There cuProfilerStart opens the range, and kernels can't be chosen.
             options += [f"--profile-from-start={'on' if request.from_start else 'off'}"]
-            options += [f"--kernel-name-base={request.name_base}", f"--kernel-name={kernel_filter(selection.kernel)}"]
+            options += [
+                f"--kernel-name-base={request.name_base}",
+                f"--kernel-name={kernel_filter(selection.kernel, request.name_base)}",
+            ]
         options += [f"--launch-skip={selection.launch_skip or 0}", f"--launch-count={self.launch_count(selection)}"]
         options += [f"--set={request.section_set}"] * (request.section_set is not None)
         options += [f"--section={name}" for name in sections]
@@ -73,6 +76,12 @@ class Commands:
         return [*options, f"--log-file={nsys_path(log)}", f"--export={nsys_path(report)}"]
 
 
-def kernel_filter(pattern: str | None) -> str:
-    """An NCCL kernel waits for the other ranks, so replaying one hangs the job."""
+def kernel_filter(pattern: str | None, name_base: str) -> str:
+    """An NCCL kernel waits for the other ranks, so replaying one hangs the job.
+
+    On demangled names, ncu 2025.3 passes a kernel with a plain name, such as cuBLAS's, only if the filter also matches
+    the mangled name of the match before it. No demangled name begins with _Z, so allowing that adds no other kernel.
+    """
+    if pattern and name_base == "demangled":
+        pattern += "|^_Z"
     return "regex:^(?!(?:void )?nccl)" + (f".*(?:{pattern})" if pattern else ".")

@@ -18,33 +18,39 @@ _IMPORT = re.compile(r"(?m)(?:^|[;:'\"])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?impor
 
 
 def marks_steps(program: str, command: list[str]) -> bool:
-    texts: deque[tuple[str, Path, bool]] = deque([("\n".join(command), Path.cwd() / "-c", False)])
-    seen: set[Path] = set()
-    entries = deque([Path(program), *_files_named(command)])
-    roots = [Path.cwd()]
-    while (texts or entries) and len(seen) < MAX_FILES:
-        if entries:
-            file = entries.popleft()
-            roots.append(file.absolute().parent)
-            found, is_entry = [file], True
-        else:
-            text, path, was_entry = texts.popleft()
-            modules = list(_imports(text))
-            if any(module.partition(".")[0] in _MARKERS for module in modules):
-                return True
-            if path.suffix != ".py":
-                entries += [
-                    file for line in text.splitlines() for file in _files_named(_words(line)) if file not in seen
-                ]
-            # An installed program is followed into its own package, but no further into libraries.
-            installed = was_entry and path.suffix != ".py"
-            found = [file for module in modules for file in _module_files(module, path, roots, installed)]
-            is_entry = False
-        for file in found:
-            if file not in seen:
-                seen.add(file)
-                texts.append((_text(file), file.absolute(), is_entry))
+    if _imports_marker("\n".join(command)):  # python -c
+        return True
+    entries = [Path(program), *_files_named(command)]
+    roots = [Path.cwd(), *(file.absolute().parent for file in entries)]
+    given = [
+        file for module in _imports("\n".join(command)) for file in _module_files(module, Path("-c"), roots, False)
+    ]
+    # The project's own files go first, so that a launcher such as torchrun can't use up the limit.
+    waiting, seen = deque(sorted([*entries, *given], key=_is_library)), set[Path]()
+    while waiting and len(seen) < MAX_FILES:
+        if (file := waiting.popleft().absolute()) in seen:
+            continue
+        seen.add(file)
+        if _imports_marker(text := _text(file)):
+            return True
+        # An installed program is followed into its own package, but no further into libraries.
+        is_program = file.suffix != ".py"
+        found = [each for module in _imports(text) for each in _module_files(module, file, roots, is_program)]
+        if is_program:
+            scripts = [each for line in text.splitlines() for each in _files_named(_words(line))]
+            roots += [each.absolute().parent for each in scripts]
+            found += scripts
+        for each in found:
+            (waiting.append if _is_library(each) else waiting.appendleft)(each)
     return False
+
+
+def _imports_marker(text: str) -> bool:
+    return any(module.partition(".")[0] in _MARKERS for module in _imports(text))
+
+
+def _is_library(path: Path) -> bool:
+    return any(re.fullmatch(r"(site|dist)-packages|python3\.\d+", part) for part in path.parent.parts)
 
 
 def _text(file: Path) -> str:
@@ -88,8 +94,7 @@ def _module_files(module: str, importer: Path, roots: list[Path], installed: boo
             spec = find_spec(parts[0])
             if spec is not None and spec.origin is not None and spec.has_location:
                 top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-                is_library = any(re.fullmatch(r"(site|dist)-packages|python3\.\d+", part) for part in top.parts)
-                if installed or not is_library or top in importer.parents:
+                if installed or not _is_library(top) or top in importer.parents:
                     roots = [*roots, top.parent]
     for root in dict.fromkeys(roots):
         for depth in range(1, len(parts) + 1):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import zip_longest
+from collections.abc import Iterable
 from pathlib import Path
 
 from stepsight.errors import StepsightError
 from stepsight.readers.ncu import log, metrics
 from stepsight.readers.ncu.cells import Numbers
-from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows, is_transposed
+from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows
 from stepsight.readers.ncu.launches import Counters, Launch
+from stepsight.readers.ncu.reshape import unwrapped, upright
 from stepsight.summary import Advice
 
 MAX_LINE_CHARACTERS = 2**24
@@ -30,7 +30,7 @@ def read_csv(path: Path) -> Counters | None:
 def parse_csv(lines: Iterable[str]) -> Counters | None:
     rows, reader = Rows(lines), _Reader()
     tables = 0
-    for row in _upright(rows):
+    for row in unwrapped(upright(rows)):
         tables += row.is_header
         reader.take(row)
     failure = log.explain("\n".join(rows.messages))
@@ -43,25 +43,6 @@ def parse_csv(lines: Iterable[str]) -> Counters | None:
     if rows.cut_short or reader.cut_short:
         notes.append("The file is cut short, so an unfinished row is left out and later launches are missing.")
     return Counters(reader.finish(), notes=notes)
-
-
-def _upright(rows: Rows) -> Iterator[Row]:
-    """Turn transposed tables into ordinary ones."""
-    held: list[Row] = []
-
-    def turned() -> Iterator[Row]:
-        columns = [column for column in zip_longest(*(row.cells for row in held), fillvalue="") if column[0]]
-        yield from (Row(held[0].line, list(column), not index) for index, column in enumerate(columns))
-        held.clear()
-
-    for row in rows:
-        if row.is_header:
-            yield from turned()
-        if held or (row.is_header and is_transposed(row.cells)):
-            held.append(row)
-        else:
-            yield row
-    yield from turned()
 
 
 class _Reader:
@@ -87,7 +68,9 @@ class _Reader:
         name = next((cells[column] for column in NAME_COLUMNS if cells.get(column)), "")
         is_long = "metric name" in self._columns
         if name.startswith("device__attribute_") or name.isdecimal():
-            raise StepsightError(f"line {row.line} doesn't fit the header, as with `--print-summary per-gpu`. {_AGAIN}")
+            raise StepsightError(
+                f"line {row.line} doesn't fit the header, as with `--print-summary per-gpu --page raw`. {_AGAIN}"
+            )
         if not (number or name or is_long):
             if len(row.cells) >= len(self._columns) // 2:
                 self._take_units({column: unit for column, unit in cells.items() if unit.strip("-")} | self._units)
