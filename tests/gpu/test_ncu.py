@@ -54,7 +54,10 @@ def test_an_unknown_metric_is_refused_by_the_chip():
     assert "Did you mean" in run(*NCU, "--metrics", "dram__bytez.sum", "--", *NUMBERED, "{}", status=2).stderr
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("range", [("range", None)]), ("application", [("even", 202)])])
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [("range", [("range", None)]), ("app-range", [("range", None)]), ("application", [("even", 202)])],
+)
 def test_other_replay_modes(mode, expected):
     choice = ("--launch-skip", 1, "--launch-count", 1) if mode == "application" else ()
     print(run(*NCU, "--replay-mode", mode, *choice, "--", *NUMBERED, "{}").stderr)

@@ -13,7 +13,7 @@ from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.capture.ncu import REPORT_FILE
 from stepsight.ending import ended_ranks
-from stepsight.errors import StepsightError
+from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, DEFAULT_LAUNCHES_WITH_SOURCE, Commands
@@ -106,9 +106,11 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
                 f"ncu's launches stand for only {coverage:.0f}% of kernel time. Raise --launch-count, or seed the job "
                 "so that both runs launch the same kernels. NCCL's kernels are never measured."
             )
-    except (StepsightError, OSError, KeyboardInterrupt) as error:
-        if isinstance(error, KeyboardInterrupt):
-            ending = Ending(-signal.SIGINT, interrupted=True)
-        summary.notes.insert(0, f"ncu added nothing to this summary: {str(error) or 'it was interrupted.'}")
-        say(f"warning: {summary.notes[0]}")
+        return ending
+    except KeyboardInterrupt:
+        ending, why = Ending(-signal.SIGINT, interrupted=True), "it was interrupted."
+    except Exception as error:  # The first pass's summary has yet to reach W&B.
+        why = describe(error)
+    summary.notes.insert(0, f"ncu added nothing to this summary: {why}")
+    say(f"warning: {summary.notes[0]}")
     return ending
