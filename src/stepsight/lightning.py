@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.capture import ranges
+from stepsight.classes import is_a
 from stepsight.ending import WindowDone
 from stepsight.engine import Engine
 from stepsight.lightning_trial import write_no_checkpoints
@@ -139,7 +140,7 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
                 loggers=trainer.loggers,
                 # A test after a fit must not replace the fit's figures.
                 key_prefix=f"stepsight/{stage}" if self._has_fitted and stage != "fit" else "stepsight",
-                torch_reserved=any(kind.__name__ == "PyTorchProfiler" for kind in type(trainer.profiler).__mro__),
+                torch_reserved=is_a(trainer.profiler, "PyTorchProfiler"),
             )
             engine.results.summaries = self.summaries
             self._steps, self._engine = LightningSteps(trainer, stage, engine, self), engine

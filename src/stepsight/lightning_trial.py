@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from stepsight.classes import is_a
 from stepsight.settings import launch_details
 
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")  # The Tuner reads these back, and removes them.
@@ -14,7 +15,7 @@ _TUNER_FILES = (".lr_find_", ".scale_batch_size_")  # The Tuner reads these back
 
 def write_no_checkpoints(trainer: Any) -> None:
     """The callbacks go too, since they also delete and relink earlier checkpoints."""
-    trainer.callbacks = [each for each in trainer.callbacks if not _is_a(each, "Checkpoint")]
+    trainer.callbacks = [each for each in trainer.callbacks if not is_a(each, "Checkpoint")]
     trainer.save_checkpoint = _SaveOnlyForTuner(trainer)
 
 
@@ -40,7 +41,7 @@ def silence_loggers() -> None:
 
 class _SilencedLoggers(property):
     def __set__(self, trainer: Any, loggers: Any) -> None:
-        super().__set__(trainer, [each if _is_a(each, "WandbLogger") else _SilentLogger() for each in loggers or ()])
+        super().__set__(trainer, [each if is_a(each, "WandbLogger") else _SilentLogger() for each in loggers or ()])
 
 
 class _Anything:
@@ -71,7 +72,3 @@ class _SilentLogger(_Anything):
         folder = Path(launch_details()["folder"], "logs")  # It goes when the launcher ends.
         folder.mkdir(exist_ok=True)
         self.save_dir = self.log_dir = self.root_dir = str(folder)
-
-
-def _is_a(thing: object, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type(thing).__mro__)

@@ -13,8 +13,12 @@ from stepsight.errors import describe
 
 
 def say(text: str) -> None:
+    write(f"stepsight: {text}\n")
+
+
+def write(text: str) -> None:
     with suppress(OSError, ValueError, AttributeError):  # The stream may be full, closed or None.
-        sys.stderr.write(f"stepsight: {text}\n")
+        sys.stderr.write(text)
         sys.stderr.flush()
 
 

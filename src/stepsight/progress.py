@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from stepsight.messages import say
+from stepsight.messages import say, write
 
 _WIDTH = 24
 _QUIET_S = 1.0  # Quick work shows no bar.
@@ -40,7 +40,7 @@ class Progress:
         if self._shown is not None:
             self._show()
             if self._redraw:
-                self._write("\n")
+                write("\n")
         self._latest = self._shown = None
 
     def _show(self) -> None:
@@ -51,11 +51,6 @@ class Progress:
         count = f"[{'#' * min(_WIDTH * done // total, _WIDTH):.<{_WIDTH}}] {done}/{total}" if total else str(done)
         text = f"{self._label} {count} launches, {time.monotonic() - self._began:.0f} s"
         if self._redraw:
-            self._write(f"\rstepsight: {text}")
+            write(f"\rstepsight: {text}")
         else:
             say(text)
-
-    def _write(self, text: str) -> None:
-        with suppress(OSError, ValueError):
-            sys.stderr.write(text)
-            sys.stderr.flush()

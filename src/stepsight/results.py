@@ -20,6 +20,7 @@ from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
 from stepsight.settings import STEPS_VARIABLE, launch_details
 from stepsight.summary import PAGE_FILE, SUMMARY_FILE, Summary
+from stepsight.tools import own_python_path
 from stepsight.trackers import Tracker
 
 ANALYSIS_TIMEOUT_S = 180
@@ -33,8 +34,7 @@ class _Analysis:
         self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
         env = {name: value for name, value in os.environ.items() if name not in _INJECTED}
-        # The script's own folder goes last, so that none of its files stands in for a module that the worker needs.
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
+        env["PYTHONPATH"] = own_python_path()
         if recorded.nsys is not None:
             env["STEPSIGHT_NSYS"] = recorded.nsys
         env[STEPS_VARIABLE] = json.dumps(recorded.steps)

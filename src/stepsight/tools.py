@@ -68,6 +68,11 @@ def tool_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ}
 
 
+def own_python_path() -> str:
+    """For a helper process. The script's folder goes last, so that none of its files stands in for a module."""
+    return os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
+
+
 def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Run a short command. Both of its streams come back in `stdout`."""
     try:

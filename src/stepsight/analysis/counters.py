@@ -8,7 +8,7 @@ from typing import Any
 
 from stepsight.analysis import launch_figures as figures
 from stepsight.analysis.kernel_names import short_name
-from stepsight.analysis.kernels import judge_by_name
+from stepsight.analysis.kernels import judge_by_name, longest_first
 from stepsight.analysis.tensor import time_shares
 from stepsight.analysis.units import ms, pct
 from stepsight.readers.ncu import metrics
@@ -64,8 +64,7 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
         "`stepsight run --deep` adds them.",
         *describe_gaps(counters),
     ]
-    rows = [_row(name, own, counters) for name, own in by_name(counters.launches).items()]
-    rows.sort(key=lambda row: (-(row.ms or 0), row.name))
+    rows = longest_first([_row(name, own, counters) for name, own in by_name(counters.launches).items()])
     durations = [row.ms for row in rows if row.ms is not None]
     summary = Summary(
         source=Source("ncu", file),

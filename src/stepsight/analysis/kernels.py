@@ -44,6 +44,10 @@ def kernel_rows(capture: Capture, counted: pd.DataFrame, notes: list[str]) -> li
         notes.append("A kernel has its own tensor activity only if it ran alone for a whole counter sample.")
     if any(row.theoretical_occupancy_pct is None for row in rows):
         notes.append("Occupancy is null where the capture lacks the GPU's limits or a kernel's launch configuration.")
+    return longest_first(rows)
+
+
+def longest_first(rows: list[Kernel]) -> list[Kernel]:
     return sorted(rows, key=lambda row: (-(row.ms or 0), row.name))
 
 

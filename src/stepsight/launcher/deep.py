@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from stepsight.analysis import analyse_with_scope
 from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
+from stepsight.analysis.steps import find_scope
 from stepsight.capture.ncu import REPORT_FILE
 from stepsight.ending import ended_ranks
 from stepsight.errors import StepsightError, describe
@@ -86,7 +86,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
     try:
         capture = read(folder / summary.source.file)
         assert isinstance(capture, Capture)
-        kernels = analyse_with_scope(capture, summary.source.file)[1].counted.kernels
+        kernels = find_scope(capture, whole=False, pattern=None, notes=[]).counted.kernels
         tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
         most = job.flags.get("launch_count") or (DEFAULT_LAUNCHES_WITH_SOURCE if commands.request.source else None)
         selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), most)

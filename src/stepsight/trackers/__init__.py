@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from stepsight.classes import is_a
 from stepsight.messages import Warner
 from stepsight.settings import launch_details
 from stepsight.summary import Summary
@@ -80,4 +81,4 @@ class Trackers:
 
 
 def _is_wandb_logger(logger: object) -> bool:
-    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
+    return is_a(logger, "WandbLogger")

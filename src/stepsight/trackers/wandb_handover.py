@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from stepsight.messages import Warner, say
 from stepsight.summary import Summary
 from stepsight.trackers.wandb import WandbTracker
 from stepsight.trackers.wandb_finished import resume_and_log
+from stepsight.trackers.wandb_rows import when_finishing
 
 _RUNS_FILE = "wandb-runs.json"
 _SERVICE_VARIABLE = "WANDB_SERVICE"
@@ -37,10 +37,7 @@ def leave_runs(folder: Path, runs: list[Any], prefix: str, upload_raw: bool) -> 
     ]
     (folder / _RUNS_FILE).write_text(json.dumps({"runs": found, "prefix": prefix, "upload_raw": upload_raw}))
     for run in runs:
-        with suppress(ImportError, AttributeError):
-            from wandb.sdk.wandb_run import TeardownHook, TeardownStage
-
-            run._teardown_hooks.append(TeardownHook((folder / f"finished-{run.id}").touch, TeardownStage.EARLY))
+        when_finishing(run, (folder / f"finished-{run.id}").touch)
 
 
 class Handover:

@@ -21,6 +21,13 @@ AXIS = "trainer/global_step"
 FINAL_PATIENCE_S = 30
 
 
+def when_finishing(run: Any, call: Callable[[], None]) -> None:
+    with suppress(ImportError, AttributeError):  # W&B has no public hook for this.
+        from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+        run._teardown_hooks.append(TeardownHook(call, TeardownStage.EARLY))
+
+
 class Rows:
     _by_run: ClassVar[dict[int, Rows]] = {}
 
@@ -39,10 +46,7 @@ class Rows:
         self.background = Background()
         self.before_finish: set[Callable[[], None]] = set()
         atexit.register(self.flush)
-        with suppress(ImportError, AttributeError):  # W&B has no public hook for this.
-            from wandb.sdk.wandb_run import TeardownHook, TeardownStage
-
-            run._teardown_hooks.append(TeardownHook(self._finishing, TeardownStage.EARLY))
+        when_finishing(run, self._finishing)
 
     def add(self, row: dict[str, Any], counter_is_free: bool) -> None:
         if counter_is_free and not self._user_sets_steps():

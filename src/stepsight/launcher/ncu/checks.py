@@ -112,7 +112,7 @@ def _try_attaching(ncu: str) -> bool:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder, quiet=True)
+        measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder)
         ready, attached = Path(folder, "ready"), False
         try:
             processes.wait_for(lambda: ready.is_symlink() or trial.poll() is not None, _TIMEOUT_S / 2)

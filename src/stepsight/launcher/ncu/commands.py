@@ -79,8 +79,8 @@ class Commands:
 def kernel_filter(pattern: str | None, name_base: str) -> str:
     """An NCCL kernel waits for the other ranks, so replaying one hangs the job.
 
-    On demangled names, ncu 2025.3 passes a kernel with a plain name, such as cuBLAS's, only if the filter also matches
-    the mangled name of the match before it. No demangled name begins with _Z, so allowing that adds no other kernel.
+    On demangled names, ncu 2025.3 can skip a kernel with a plain name, such as cuBLAS's. It appears to test the
+    filter on the mangled name of the match before it too. No demangled name begins with _Z, so that is allowed.
     """
     if pattern and name_base == "demangled":
         pattern += "|^_Z"

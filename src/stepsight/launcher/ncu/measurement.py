@@ -27,17 +27,14 @@ _FIRST_PASS = re.compile(r"(?m)^==PROF== Profiling .*replay pass 1$")
 
 
 class Measurement:
-    def __init__(
-        self, commands: Commands, selection: Selection, report: Path, folder: Path, quiet: bool = False
-    ) -> None:
+    def __init__(self, commands: Commands, selection: Selection, report: Path, folder: Path) -> None:
         self.selection, self.report = selection, report
         self.process: subprocess.Popen[bytes] | None = None
         self.most = commands.launch_count(selection)
-        self._commands, self._quiet = commands, quiet
+        self._commands = commands
         self._log, self._output = folder / "ncu.log", folder / "ncu.out"
-        self._when_full: Callable[[], None] | None = None
         self._over = threading.Event()
-        self._follower = threading.Thread(target=self._follow, daemon=True)
+        self._follower: threading.Thread | None = None
 
     def launch(self, arguments: list[str]) -> subprocess.Popen[bytes]:
         command = [*self._commands.launch_and_measure(self.selection, self.report, self._log), *arguments]
@@ -63,8 +60,8 @@ class Measurement:
         raise StepsightError(log.explain(self.output()) or f"ncu could not attach to the job. {why}")
 
     def show_progress(self, when_full: Callable[[], None] | None = None) -> None:
-        self._when_full = self._when_full or when_full
-        if not self._quiet and self._follower.ident is None:
+        if self._follower is None:
+            self._follower = threading.Thread(target=self._follow, args=(when_full,), daemon=True)
             self._follower.start()
 
     def launches(self) -> int:
@@ -107,15 +104,15 @@ class Measurement:
 
     def _stop_progress(self) -> None:
         self._over.set()
-        if self._follower.ident is not None:
+        if self._follower is not None:
             self._follower.join()
 
-    def _follow(self) -> None:
+    def _follow(self, when_full: Callable[[], None] | None) -> None:
         with Progress("ncu has measured", redraw=False) as progress:
             launches, over = 0, False
             while launches < self.most and not over:
                 over = self._over.wait(0.25)
                 if launches := self.launches():
                     progress.update(launches, self.most)
-        if self._when_full is not None and not over:
-            self._when_full()
+        if when_full is not None and not over:
+            when_full()

@@ -36,7 +36,7 @@ def measure_job(request: Request, job: Job) -> int:
     commands = prepare(request := settle_start(request, job))
     _announce(request, job)
     handover, code = Handover(Path(job.details["folder"])), 1
-    if reruns := request.reruns:
+    if request.reruns:
         job = job.given(launcher_reports=True)
         if job.shares_this_python() and not request.from_start:
             handover.serve()
@@ -45,14 +45,14 @@ def measure_job(request: Request, job: Job) -> int:
         code = ran.ending.code
         with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("summarize the capture"):
             if request.from_start:
-                _report(ran, None, Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute(), handover)
+                _report(ran, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
             elif ran.steps is None:
                 if not ran.window_closed:  # Or else the job has said why.
                     say(f"warning: {NO_WINDOW} To measure from the program's start, add --from-start.")
-            elif reruns:
-                _report(ran, None, ran.out_dir, handover)
+            elif request.reruns:
+                _report(ran, handover, under=ran.out_dir)
             elif _left_unfinished(ran):
-                _report(ran, ran.out_dir, None, handover)
+                _report(ran, handover)
         return code
     finally:
         handover.close(code)
@@ -77,8 +77,8 @@ def _left_unfinished(ran: Ran) -> bool:
     return not (ran.out_dir / SUMMARY_FILE).exists() and not ran.window_closed
 
 
-def _report(ran: Ran, folder: Path | None, parent: Path | None, handover: Handover) -> None:
-    """Into the window's own folder, or else a new one under `parent`."""
+def _report(ran: Ran, handover: Handover, under: Path | None = None) -> None:
+    """Into a new folder under `under`, or else into the window's own."""
     assert ran.measurement is not None
     notes, _ = ran.measurement.outcome()
     if ran.ending.interrupted or (ran.steps is not None and not ran.window_closed):
@@ -87,9 +87,9 @@ def _report(ran: Ran, folder: Path | None, parent: Path | None, handover: Handov
             "Let it run on, or shorten the capture with --launch-count or --kernel."
         )
     steps = ran.steps or {}
-    if folder is None:
-        assert parent is not None
-        folder = new_folder(parent, steps.get("stage"), f"step{steps['first']:06}" if steps else "ncu")
+    name = f"step{steps['first']:06}" if steps else "ncu"
+    folder = ran.out_dir if under is None else new_folder(under, steps.get("stage"), name)
+    assert folder is not None
     report = folder / REPORT_FILE
     if ran.measurement.report != report:
         shutil.move(ran.measurement.report, report)

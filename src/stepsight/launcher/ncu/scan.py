@@ -18,24 +18,24 @@ _IMPORT = re.compile(r"(?m)(?:^|[;:'\"])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?impor
 
 
 def marks_steps(program: str, command: list[str]) -> bool:
-    if _imports_marker("\n".join(command)):  # python -c
+    inline = list(_imports("\n".join(command)))  # python -c
+    if _has_marker(inline):
         return True
     entries = [Path(program), *_files_named(command)]
     roots = [Path.cwd(), *(file.absolute().parent for file in entries)]
-    given = [
-        file for module in _imports("\n".join(command)) for file in _module_files(module, Path("-c"), roots, False)
-    ]
+    given = [file for module in inline for file in _module_files(module, Path("-c"), roots, False)]
     # The project's own files go first, so that a launcher such as torchrun can't use up the limit.
     waiting, seen = deque(sorted([*entries, *given], key=_is_library)), set[Path]()
     while waiting and len(seen) < MAX_FILES:
         if (file := waiting.popleft().absolute()) in seen:
             continue
         seen.add(file)
-        if _imports_marker(text := _text(file)):
+        text = _text(file)
+        if _has_marker(modules := list(_imports(text))):
             return True
         # An installed program is followed into its own package, but no further into libraries.
         is_program = file.suffix != ".py"
-        found = [each for module in _imports(text) for each in _module_files(module, file, roots, is_program)]
+        found = [each for module in modules for each in _module_files(module, file, roots, is_program)]
         if is_program:
             scripts = [each for line in text.splitlines() for each in _files_named(_words(line))]
             roots += [each.absolute().parent for each in scripts]
@@ -45,8 +45,8 @@ def marks_steps(program: str, command: list[str]) -> bool:
     return False
 
 
-def _imports_marker(text: str) -> bool:
-    return any(module.partition(".")[0] in _MARKERS for module in _imports(text))
+def _has_marker(modules: list[str]) -> bool:
+    return any(module.partition(".")[0] in _MARKERS for module in modules)
 
 
 def _is_library(path: Path) -> bool:

@@ -18,6 +18,7 @@ from stepsight.readers.ncu import extract, log, metrics
 from stepsight.readers.ncu.importer import import_report
 from stepsight.readers.ncu.launches import Counters, Launch
 from stepsight.summary import Advice
+from stepsight.tools import own_python_path
 
 MAX_PROCESS_BYTES = 700 * 2**20
 
@@ -38,7 +39,7 @@ def read_report(path: Path) -> Counters:
 def _through_library(path: Path) -> Counters | None:
     """None if the library did not load, or crashed."""
     counters, done, total, unreadable = Counters(), 0, 1, 0
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))}
+    env = {**os.environ, "PYTHONPATH": own_python_path()}
     with Progress("reading") as progress:
         while done < total:
             arguments = (path.absolute(), done, MAX_PROCESS_BYTES, metrics.USED.pattern)
