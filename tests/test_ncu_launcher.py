@@ -255,6 +255,11 @@ def test_the_real_ncu_takes_the_commands_of_a_dry_run(ncu, nsys, how):
         assert "Version" in run(ncu, "--version", *[word for word in command if word.startswith("--")]).stdout
 
 
+def test_from_the_start_a_launcher_of_many_ranks_gets_one_gpu(ncu):
+    for program, wanted in ((executable("bin/torchrun", "true"), True), (executable("bin/single", "true"), False)):
+        assert ("--devices=0" in run(*NCU, "--from-start", "--dry-run", "--", program).stdout) == wanted
+
+
 def test_other_ranks_run_without_ncu(stand_in):
     assert run(*NCU, "--", *loop(), env={"RANK": "1"}).stdout.endswith("the end\n")
     assert not stand_in.calls()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,15 @@ def test_from_the_start_of_a_chosen_process():
     print(done.stderr)
     assert measured() == [("even", 4), ("even", 102)]
     assert "the end" not in done.stdout
+
+
+def test_ctrl_c_keeps_what_was_measured():
+    command = [*NCU, "--from-start", "--launch-skip", "21", "--", *NUMBERED, "bare"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"waiting\n"
+        job.send_signal(signal.SIGINT)
+    assert job.returncode == -signal.SIGINT
+    assert measured() == [("even", 502), ("odd", 503), ("even", 504)]
 
 
 def test_no_matching_launch_is_explained():

@@ -30,6 +30,7 @@ def work(step):
 if sys.argv[1] == "bare":
     for step in range(6):
         work(step)
+    print("waiting", flush=True)
     time.sleep(20)
 else:
     import psutil
