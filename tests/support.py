@@ -1,5 +1,6 @@
 """Running jobs, and reading back what they leave."""
 
+import functools
 import json
 import lzma
 import os
@@ -11,6 +12,8 @@ import textwrap
 import time
 from contextlib import closing
 from pathlib import Path
+
+import pytest
 
 from stepsight import markers
 
@@ -118,10 +121,12 @@ class StandIn:
 class OfflineRun:
     """The only offline W&B run under a folder, read from its transaction log."""
 
-    def __init__(self, folder="."):
-        (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+    def __init__(self, folder=".", run="offline-run-*"):
+        (file,) = Path(folder).glob(f"wandb/{run}/*.wandb")
         self.files = file.parent / "files"
         records = list(_records(file.read_bytes()))
+        self.run = next((record.run for record in records if record.HasField("run")), None)
+        self.exit_code = next((record.exit.exit_code for record in records if record.HasField("exit")), None)
         self.history = [_row(record.history.item) for record in records if record.HasField("history")]
         self.artifacts = [record.artifact for record in records if record.HasField("artifact")]
         self.metrics = [record.metric for record in records if record.HasField("metric")]
@@ -139,6 +144,10 @@ class OfflineRun:
         return [dict(zip(table["columns"], line, strict=True)) for line in table["data"]]
 
 
+def offline_runs():
+    return [OfflineRun(run=file.parent.name) for file in Path().glob("wandb/offline-run-*/*.wandb")]
+
+
 def _row(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
@@ -153,8 +162,30 @@ def _records(data):
             at += left
             continue
         _, size, place = struct.unpack_from("<IHB", data, at)
+        if at + 7 + size > len(data):  # It is still being written.
+            return
         record += data[at + 7 : at + 7 + size]
         at += 7 + size
         if place in (1, 4):
             yield Record.FromString(record)
             record = b""
+
+
+def check_known_calls(summary, shared):
+    """A window of jobs/known_calls.py."""
+    served, kernels = summary["serving"], summary["kernels"]
+    (neg,), (others,) = ([each for each in kernels if ("neg" in each["name"]) == is_neg] for is_neg in (True, False))
+    assert (served["calls"], served["concurrency"] > 4) == (12, True)
+    assert not [note for note in summary["notes"] if "too low" in note]
+    if not shared:
+        assert (neg["count"], others["count"], served["shared_gpu_ms"]) == (36, 48, 0)
+        assert (summary["copies"]["h2d"]["bytes"], served["own_share_pct"]) == (12 * 2**20, 100)
+    else:
+        assert served["shared_gpu_ms"] == summary["gpu"]["kernel_ms"]
+    exactly = functools.partial(pytest.approx, rel=0.05 if shared else 1e-3)
+    prefill_ms, decode_ms = 3 * neg["ms"] / neg["count"], 4 * others["ms"] / others["count"]
+    assert served["h2d_bytes_per_call"] == exactly(2**20)
+    assert served["gpu_ms_per_call"] == exactly(prefill_ms + decode_ms)
+    assert {name: phase["gpu_ms"] for name, phase in served["phases"].items()} == exactly(
+        {"prefill": prefill_ms, "decode": decode_ms}
+    )

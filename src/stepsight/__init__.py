@@ -11,12 +11,13 @@ from stepsight.errors import StepsightError
 if TYPE_CHECKING:
     from stepsight.api import summarize
     from stepsight.profiler import Profiler
+    from stepsight.serving import profiled
     from stepsight.summary import Summary
 
-__all__ = ["Profiler", "StepsightError", "Summary", "annotate", "summarize"]
+__all__ = ["Profiler", "StepsightError", "Summary", "annotate", "profiled", "summarize"]
 
 # `annotate` is not among these: torch.compile cannot trace an import.
-_LAZY = {"Profiler": "profiler", "Summary": "summary", "summarize": "api"}
+_LAZY = {"Profiler": "profiler", "Summary": "summary", "profiled": "serving", "summarize": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,13 +7,18 @@ import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import nullcontext, suppress
+from threading import get_ident
+from types import FrameType
 from typing import Any, TypeVar, cast
 
+from stepsight.calls.call import Board
 from stepsight.capture import ranges
 from stepsight.errors import SettingsError
+from stepsight.generators import first_step, running_loop
 from stepsight.settings import disabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_CAN_SUSPEND = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _compiling() -> bool:
@@ -34,24 +39,50 @@ def annotate(name: str) -> Annotation:
     return Annotation(name)
 
 
+def _owner() -> int:
+    return get_ident() if (call := Board.context.get()) is None else call
+
+
+def _is_on_loan(board: Board, frame: FrameType) -> bool:
+    """Whether a call has handed this thread some work, as by asyncio.to_thread, and keeps it for the whole block."""
+    if get_ident() in board.busy or frame.f_code.co_flags & _CAN_SUSPEND:
+        return False
+    return running_loop() is None
+
+
+class _Block:
+    def __init__(self) -> None:
+        self.owner = _owner()
+        self.range: ranges.Range | None = None
+        self.leave: Callable[[], None] | None = None
+
+
 class Annotation:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._open: list[ranges.Range | None] = []
+        self._open: list[_Block] = []  # One instance can be open in several calls and threads at once.
 
     def __enter__(self) -> None:
         if _compiling():
             return
-        opened = None
+        board, block = Board.current, _Block()
         with suppress(Exception):
-            opened = None if disabled() else ranges.begin(self.name)
-        self._open.append(opened)
+            call = number if (number := board.context.get()) in board.open else None
+            if call is not None and _is_on_loan(board, sys._getframe(1)):
+                block.leave = functools.partial(board.leave, *board.enter(call))
+            block.range = None if disabled() else ranges.begin(self.name, call)
+        self._open.append(block)
 
     def __exit__(self, *exception: object) -> None:
         if _compiling():
             return
         with suppress(Exception):
-            ranges.end(self._open.pop())
+            blocks, owner = self._open[::-1], _owner()
+            block = next((each for each in blocks if each.owner == owner), blocks[0])
+            self._open.remove(block)
+            ranges.end(block.range)
+            if block.leave is not None:
+                block.leave()
 
     def __call__(self, function: _F) -> _F:
         """Wrap a function in one of the same kind, so that the range lasts as long as its body runs."""
@@ -72,19 +103,19 @@ class Annotation:
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
             with annotate(name):
                 inner = function(*args, **kwargs)
-                resume, value = inner.asend, None
+                step = first_step(inner)
                 while True:  # What `yield from` would do, if async generators had it.
                     try:
-                        item = await resume(value)
+                        item = await step
                     except StopAsyncIteration:
                         return
                     try:
-                        resume, value = inner.asend, (yield item)
+                        step = inner.asend((yield item))
                     except GeneratorExit:
                         await inner.aclose()
                         raise
                     except BaseException as error:
-                        resume, value = inner.athrow, error
+                        step = inner.athrow(error)
 
         wrapper: Callable[..., Any] = plain
         if inspect.iscoroutinefunction(function):

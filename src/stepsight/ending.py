@@ -12,6 +12,7 @@ from typing import NoReturn
 from stepsight.messages import say
 from stepsight.settings import launch_details
 
+END_NOW = "end-now"  # A file in the private folder, for a job that can't end itself.
 _PARENT_VARIABLE = "STEPSIGHT_ENDS_WITH_WORKERS"
 
 
@@ -30,11 +31,21 @@ def end_job(rank: int) -> NoReturn:
     raise WindowDone(0)
 
 
+def end_server() -> None:
+    """A server is ended as its operator would end it. The launcher's signal reaches its other workers too."""
+    say("the window is over, so the server gets SIGTERM.")
+    if folder := launch_details().get("folder"):
+        Path(folder, END_NOW).touch()
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def ended_ranks(folder: Path) -> set[int]:
     return {int(file.name.removeprefix("ended-")) for file in folder.glob("ended-*")}
 
 
 def forget_ended_ranks(folder: Path) -> None:
+    (folder / END_NOW).unlink(missing_ok=True)
     for rank in ended_ranks(folder):
         (folder / f"ended-{rank}").unlink()
 

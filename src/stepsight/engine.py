@@ -14,17 +14,18 @@ from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.baseline import Baseline
 from stepsight.capture.choose import advise_on_tool, choose_backend
-from stepsight.capture.recording import Recording
+from stepsight.capture.recording import ANOTHER_WINDOW, Recording
 from stepsight.capture.sigterm import SigtermGuard
 from stepsight.ending import end_job
 from stepsight.messages import Warner, say
-from stepsight.results import ANALYSIS_TIMEOUT_S, Results
-from stepsight.settings import DEFAULT_OUT_DIR, Settings
+from stepsight.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S, Results
+from stepsight.settings import DEFAULT_OUT_DIR, DEFAULTS, Settings
 from stepsight.trackers import Trackers
+from stepsight.triggers import Triggers
 from stepsight.window import Schedule
 
-HURRIED_WAIT_S = 20  # For the analysis, when the job has been told to stop.
 MAX_PAUSE_S = 30
+_PACE_BLOCK = 5
 
 _P = ParamSpec("_P")
 
@@ -63,10 +64,13 @@ class Engine:
         self.warner = Warner()
         self._settings = settings
         self._out_dir = settings.out_dir or Path(DEFAULT_OUT_DIR).absolute()
-        self._schedule = Schedule(settings.skip, settings.count, settings.every)
+        # Every rank has to know where the job ends, and only rank zero sees a trigger.
+        skip = DEFAULTS.skip if settings.stop_after_window and settings.skip is None else settings.skip
+        self._schedule = Schedule(skip, settings.count, settings.every)
+        self.triggers = Triggers(settings, _PACE_BLOCK)
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
         self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner)
-        self.results = Results(self._trackers.for_logging, settings.upload_raw, self.warner)
+        self.results = Results(self._trackers.for_logging, settings.upload_raw, self.warner, settings.max_disk_gb)
         self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
         self._baseline = Baseline()
         self._baseline_ms: float | None = None
@@ -79,7 +83,7 @@ class Engine:
         self._first_number: int | None = None
         self._recording: Recording | None = None
         self._tried: range | None = None  # The latest window, recorded or not.
-        self._owes_explanation = True
+        self._owes_explanation = skip is not None
 
     @property
     def in_step(self) -> bool:
@@ -118,6 +122,8 @@ class Engine:
         last = recording is not None and self.next_number >= recording.steps.stop
         if recording is None:
             self._baseline.end_step()
+            if (seconds := self._baseline.lap()) is not None:
+                self.triggers.timed("steps", seconds)
         else:
             recording.whole_steps += 1
             if last and not recording.backend.sees_gpu:
@@ -163,6 +169,7 @@ class Engine:
             return
         self._pid = None
         atexit.unregister(self._close_for_good)
+        self.triggers.stop_listening()
         self._interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
         if not self._rank:
             self._explain_no_window(advise=error is None)
@@ -183,6 +190,7 @@ class Engine:
             self._rank = device.global_rank()
         if not self._rank:
             advise_on_tool(self._settings.tool, self.warner)
+            self.triggers.listen(self.warner)
 
     def _end_job_if_done(self) -> None:
         """Every rank ends at the same step, so that none waits in a collective."""
@@ -208,7 +216,16 @@ class Engine:
             return
         if self.results.pending:
             self._deliver()
+        self.triggers.look()
         window = self._schedule.upcoming(number)
+        if not self._settings.stop_after_window and (reason := self.triggers.take()):
+            asked = range(number, number + self._settings.count)
+            self._tried = self._schedule.upcoming(asked.stop - 1)  # It takes the place of one that it overlaps.
+            if self._tried is not None and self._tried.start >= asked.stop:
+                self._tried = None
+            with self.warner.attempt("record a window"):
+                self._start_recording(asked, number, global_step, reason)
+            return
         if window is None or window == self._tried:
             return
         if number in window:
@@ -218,22 +235,26 @@ class Engine:
         elif not self.results.pending and number in self._schedule.baseline(window, self._first_number or 0):
             self._baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
 
-    def _start_recording(self, window: range, number: int, global_step: int) -> None:
+    def _start_recording(self, window: range, number: int, global_step: int, reason: str | None = None) -> None:
         owed, self._owes_explanation = self._owes_explanation, False
         if Recording.active is not None:
-            self.warner.warn("another stepsight window is open in this process, so this one is skipped.")
+            self.warner.warn(ANOTHER_WINDOW)
             return
         self._trackers.before_run_finishes(self.close)
         self._trackers.hand_over(self._settings.upload_raw)
         give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
         backend = choose_backend(self._settings.selection, self._torch_reserved, give_way, self.warner)
         device.synchronize()
+        by_host = self._baseline.recent_ms(len(window)) if reason else None
         fresh = self._baseline.take_ms()
+        fresh = by_host or fresh
         self._baseline_ms = fresh or self._baseline_ms
         facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": self._baseline_ms}
         self._sigterm.install()
         self._recording = Recording(backend, range(number, window.stop), self._out_dir, **facts)
         self._owes_explanation = owed
+        if reason:
+            self._recording.notes.append(reason + " Its baseline is from the host's clock." * bool(by_host))
         if self._baseline_ms and not fresh:
             self._recording.notes.append("The windows are close together, so the baseline is an earlier window's.")
         if number > window.start:
@@ -287,5 +308,5 @@ class Engine:
             cause = f"ended after {self.next_number} steps, before its window at step {window.start}"
             cause += ". Lower skip" * advise
         else:
-            cause = f"began at step {first}, after its window at step {self._settings.skip}. Raise skip, or set every"
+            cause = f"began at step {first}, after its window at step {self._schedule.skip}. Raise skip, or set every"
         self.warner.warn(f"nothing was recorded: {what} {cause}.")

@@ -16,7 +16,7 @@ from stepsight.ending import WindowDone
 from stepsight.engine import Engine
 from stepsight.lightning_trial import write_no_checkpoints
 from stepsight.messages import Warner
-from stepsight.settings import DEFAULT_OUT_DIR, disabled, launch_details, make_selection, make_settings
+from stepsight.settings import DEFAULT_OUT_DIR, DEFAULTS, disabled, front_end_settings, launch_details
 from stepsight.summary import Summary
 
 
@@ -44,7 +44,7 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
 
     def __init__(
         self,
-        skip: int = 20,
+        skip: int | None = 20,
         count: int = 5,
         *,
         every: int | None = None,
@@ -55,9 +55,12 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
         launch_skip: int | None = None,
         launch_count: int | None = None,
         kernel: str | None = None,
+        slow_factor: float | None = None,
+        cooldown_s: float = DEFAULTS.cooldown_s,
+        max_disk_gb: float | None = DEFAULTS.max_disk_gb,
     ) -> None:
-        selection = make_selection(launch_skip, launch_count, kernel)
-        self._settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw, selection)
+        self._settings = front_end_settings(locals())
+        self._armed = False
         self.summaries: list[Summary] = []
         self._warner = Warner()
         self._has_fitted = False
@@ -72,6 +75,13 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
     def state_key(self) -> str:
         # To one package the other's `state_dict` looks like an override, and such callbacks need distinct keys.
         return f"{type(self).__qualname__}[{self._settings.skip}+{self._settings.count}]"
+
+    def arm(self) -> None:
+        """Start a window at the next batch. It can be called from any thread."""
+        if (engine := self._engine) is None:
+            self._armed = True
+        else:
+            engine.triggers.arm()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "fit")
@@ -144,6 +154,9 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
             )
             engine.results.summaries = self.summaries
             self._steps, self._engine = LightningSteps(trainer, stage, engine, self), engine
+            if self._armed:
+                self._armed = False
+                self.arm()
             batches = trainer.accumulate_grad_batches
             if stage == "fit" and settings.count % batches and trainer.is_global_zero:
                 self._warner.warn(

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
 from urllib.parse import quote, unquote
+
+_T = TypeVar("_T")
 
 DOMAIN = "stepsight"
 STEP = "step"
@@ -15,15 +19,38 @@ PAUSE = "stepsight.pause"  # The time until the next step belongs to no step.
 CUT = "stepsight.cut"  # The step around this mark did not run to its end.
 VOID = "stepsight.void"  # The step around this mark was only a fetch that found no more batches.
 
+# A server's marks. Unless said otherwise, the payload is a call's number.
+SERVING = "serve"  # Its stage.
+CALLS = "stepsight.calls"  # Followed by key=value facts: which calls are the window's.
+CALL = "stepsight.call"  # A call begins. Followed by its handler's name.
+EARLIER = "stepsight.earlier"  # This call was open when recording began.
+RUNS = "stepsight.runs"  # From here this thread runs this call, or with no payload none.
+BUSY_THREAD = "stepsight.busy_thread"  # The thread with this id was running a call when recording began.
+FIRST_CHUNK = "stepsight.first_chunk"
+DONE, FAILED, CANCELLED = "stepsight.done", "stepsight.failed", "stepsight.cancelled"
+LOG_KEY = "stepsightLog"  # In a server's torch trace, the ranges and marks.
+CLOCK = "stepsight.clock"  # The ranges that tie that log to the trace's clock.
+
 LABEL_PREFIX = "stepsight::"
 
 
 def window_mark(**facts: object) -> str:
-    return " ".join([WINDOW, *(f"{key}={value}" for key, value in facts.items() if value is not None)])
+    return facts_mark(WINDOW, **facts)
+
+
+def facts_mark(name: str, /, **facts: object) -> str:
+    return " ".join([name, *(f"{key}={value}" for key, value in facts.items() if value is not None)])
 
 
 def window_facts(text: str) -> dict[str, str]:
     return dict(word.split("=", 1) for word in text.split() if "=" in word)
+
+
+def fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | None:
+    try:
+        return kind(facts[key])
+    except (KeyError, ValueError):
+        return None
 
 
 def to_label(name: str, number: int | None = None) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from stepsight.ending import WindowDone
 from stepsight.engine import Engine
-from stepsight.settings import disabled, make_selection, make_settings
+from stepsight.settings import DEFAULTS, disabled, front_end_settings
 from stepsight.summary import Summary
 
 _T = TypeVar("_T")
@@ -22,7 +22,7 @@ class Profiler:
     """Records the steps `skip` to `skip + count - 1` of a loop, and summarizes them.
 
     Args:
-        skip: The window's first step, counted from zero.
+        skip: The window's first step, counted from zero. With None, windows open only on demand.
         count: The steps in a window.
         every: Start a window every so many steps. By default there is one window.
         out_dir: Each window gets a new folder under this one. By default, `stepsight-out`.
@@ -33,11 +33,14 @@ class Profiler:
         launch_skip: Under ncu, the matching launches to pass over, from the window's start.
         launch_count: Under ncu, the launches to measure.
         kernel: Under ncu, a regular expression to find in the demangled names of the kernels to measure.
+        slow_factor: Record a window when steps turn so many times slower than their recent median.
+        cooldown_s: The least time between two such windows.
+        max_disk_gb: Past this, the oldest raw captures in `out_dir` are removed. None keeps them all.
     """
 
     def __init__(
         self,
-        skip: int = 20,
+        skip: int | None = 20,
         count: int = 5,
         *,
         every: int | None = None,
@@ -48,9 +51,11 @@ class Profiler:
         launch_skip: int | None = None,
         launch_count: int | None = None,
         kernel: str | None = None,
+        slow_factor: float | None = None,
+        cooldown_s: float = DEFAULTS.cooldown_s,
+        max_disk_gb: float | None = DEFAULTS.max_disk_gb,
     ) -> None:
-        selection = make_selection(launch_skip, launch_count, kernel)
-        settings = make_settings(skip, count, every, out_dir, trackers, tool, upload_raw, selection)
+        settings = front_end_settings(locals())
         self._engine = None if disabled() else Engine(settings)
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
@@ -73,6 +78,11 @@ class Profiler:
     def close(self) -> None:
         """Close an open window and wait for its summary, as leaving the `with` block does."""
         self.__exit__(None, None, None)
+
+    def arm(self) -> None:
+        """Start a window at the next step. It can be called from any thread."""
+        if self._engine is not None:
+            self._engine.triggers.arm()
 
     def pause(self) -> None:
         """Leave the time until the next step, such as a validation pass, out of the window."""

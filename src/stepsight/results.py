@@ -18,27 +18,26 @@ from pathlib import Path
 from stepsight.capture.backend import Recorded
 from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
-from stepsight.settings import STEPS_VARIABLE, launch_details
-from stepsight.summary import PAGE_FILE, SUMMARY_FILE, Summary
-from stepsight.tools import own_python_path
+from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE, launch_details
+from stepsight.summary import SUMMARY_FILE, Summary, window_files
+from stepsight.tools import helper_environment
 from stepsight.trackers import Tracker
 
 ANALYSIS_TIMEOUT_S = 180
+HURRIED_WAIT_S = 20  # For the analysis, when the job has been told to stop.
 MAX_WORKERS = 4
-_INJECTED = ("LD_PRELOAD", "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH")
 
 
 class _Analysis:
-    def __init__(self, recorded: Recorded) -> None:
+    def __init__(self, recorded: Recorded, max_disk_gb: float | None = None) -> None:
         self.recorded = recorded
         self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
-        env = {name: value for name, value in os.environ.items() if name not in _INJECTED}
-        env["PYTHONPATH"] = own_python_path()
+        env = helper_environment()
+        env[CAP_VARIABLE] = json.dumps(max_disk_gb)
         if recorded.nsys is not None:
             env["STEPSIGHT_NSYS"] = recorded.nsys
         env[STEPS_VARIABLE] = json.dumps(recorded.steps)
-        env["OMP_NUM_THREADS"] = env["OPENBLAS_NUM_THREADS"] = "1"
         written = recorded.writer and recorded.writer.stdout
         arguments = [str(recorded.raw or recorded.file), str(recorded.file), *recorded.notes]
         self.worker = subprocess.Popen(
@@ -81,7 +80,14 @@ def show(summary: Summary, folder: Path) -> None:
 
 
 class Results:
-    def __init__(self, find_trackers: Callable[[], list[Tracker]], upload_raw: bool, warner: Warner) -> None:
+    def __init__(
+        self,
+        find_trackers: Callable[[], list[Tracker]],
+        upload_raw: bool,
+        warner: Warner,
+        max_disk_gb: float | None = None,
+    ) -> None:
+        self._max_disk_gb = max_disk_gb
         self.summaries: list[Summary] = []
         self.pending: deque[_Analysis] = deque()
         self._find_trackers = find_trackers
@@ -91,7 +97,7 @@ class Results:
     def submit(self, recorded: Recorded) -> None:
         while len(self.pending) >= MAX_WORKERS:
             self._deliver_next(ANALYSIS_TIMEOUT_S)
-        self.pending.append(_Analysis(recorded))
+        self.pending.append(_Analysis(recorded, self._max_disk_gb))
 
     def deliver(self, patience_s: float = 0) -> bool:
         """Show and log the finished windows, in order, and say whether there were any."""
@@ -110,11 +116,11 @@ class Results:
         self.pending.popleft()
         with self._warner.attempt("summarize a window"):
             summary = analysis.result()
-            capture = analysis.recorded.file.with_name(summary.source.file)
+            folder = analysis.recorded.file.parent
             if not launch_details().get("launcher_reports"):
-                show(summary, capture.parent)
+                show(summary, folder)
             self.summaries.append(summary)
-            files = [capture.with_name(SUMMARY_FILE), capture.with_name(PAGE_FILE)] + [capture] * self._upload_raw
+            files = window_files(summary, folder, self._upload_raw)
             for tracker in self._find_trackers():
                 with self._warner.attempt(f"log a window to {tracker}"):
                     tracker.log(summary, files)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import numbers
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from stepsight.messages import say
 
 LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and how to reach its tool.
 STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
+CAP_VARIABLE = "STEPSIGHT_MAX_DISK_GB"  # JSON for the analysis process.
 DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
 TRACKER_NAMES = ("wandb",)
@@ -53,7 +55,7 @@ def make_selection(launch_skip: int | None, launch_count: int | None, kernel: st
 
 @dataclass(frozen=True)
 class Settings:
-    skip: int
+    skip: int | None
     count: int
     every: int | None
     out_dir: Path | None
@@ -62,10 +64,45 @@ class Settings:
     upload_raw: bool
     selection: Selection = Selection()
     stop_after_window: bool = False
+    slow_factor: float | None = None
+    cooldown_s: float = 600
+    max_disk_gb: float | None = 5
+    time_limit_s: float = 30
+
+
+DEFAULTS = Settings(20, 5, None, None, None, None, False)
+# The least value of each option that is a measure, whether that value is allowed itself, and whether None is.
+_MEASURES = {
+    "slow_factor": (1, False, True),
+    "cooldown_s": (0, True, False),
+    "max_disk_gb": (0, True, True),
+    "time_limit_s": (0, False, False),
+}
+
+
+def front_end_settings(given: Mapping[str, Any]) -> Settings:
+    """From a front end's arguments, by name."""
+    names = ("skip", "count", "every", "out_dir", "trackers", "tool", "upload_raw")
+    return make_settings(
+        selection=make_selection(given["launch_skip"], given["launch_count"], given["kernel"]),
+        **{name: given[name] for name in (*names, *_MEASURES) if name in given},
+    )
+
+
+def check_measure(name: str, value: Any) -> float | None:
+    least, inclusive, optional = _MEASURES[name]
+    if value is None and optional:
+        return None
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (value >= least if inclusive else value > least)):
+        raise SettingsError(
+            f"{name} is {value!r}; it must be a number {'of at least' if inclusive else 'over'} {least}."
+        )
+    return float(value)
 
 
 def make_settings(
-    skip: int,
+    skip: int | None,
     count: int,
     every: int | None,
     out_dir: str | os.PathLike[str] | None,
@@ -73,13 +110,14 @@ def make_settings(
     tool: str | None,
     upload_raw: bool,
     selection: Selection | None = None,
+    **measures: float | None,
 ) -> Settings:
     """Check a front end's arguments, then lay the launcher's flags over them."""
     count = _whole("count", count, 1)
     if tool is not None and tool not in TOOLS:
         raise SettingsError(f"tool is {tool!r}; choose one of {', '.join(TOOLS)}.")
     settings = Settings(
-        skip=_whole("skip", skip, 0),
+        skip=None if skip is None else _whole("skip", skip, 0),
         count=count,
         every=None if every is None else _whole("every", every, count, " (count), so that windows don't overlap"),
         out_dir=None if out_dir is None else Path(out_dir).expanduser().absolute(),
@@ -87,7 +125,7 @@ def make_settings(
         tool=tool,
         upload_raw=upload_raw,
     )
-    flags = launch_details().get("flags", {})
+    flags = {name: check_measure(name, value) for name, value in measures.items()} | launch_details().get("flags", {})
     if "out_dir" in flags:
         flags["out_dir"] = Path(flags["out_dir"])
     chosen = {name: flags.pop(name) for name in vars(Selection()) if name in flags}
@@ -95,7 +133,7 @@ def make_settings(
     if settings.every is not None and settings.every < settings.count:
         say(f"warning: count={settings.count} is over every={settings.every}, so windows hold {settings.every} steps.")
         settings = replace(settings, count=settings.every)
-    return settings
+    return replace(settings, skip=settings.every) if settings.skip is None else settings
 
 
 def _whole(name: str, value: Any, least: int, why: str = "") -> int:

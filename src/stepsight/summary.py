@@ -131,6 +131,35 @@ class Kernel(Struct):
     source_lines: list[SourceLine] | None = None
 
 
+class Percentiles(Struct):
+    p50_ms: float | None = None
+    p95_ms: float | None = None
+    p99_ms: float | None = None
+
+
+class Handler(Struct):
+    calls: int
+    failed: int
+    cancelled: int
+    latency: Percentiles
+    first_chunk: Percentiles
+
+
+class Serving(Handler):
+    pid: int | None
+    unfinished: int
+    unprofiled_p50_ms: float | None
+    calls_per_s: float
+    concurrency: float
+    phases: dict[str, Phase]  # Per call.
+    handlers: dict[str, Handler]
+    gpu_ms_per_call: float | None = None
+    h2d_bytes_per_call: float | None = None
+    d2h_bytes_per_call: float | None = None
+    shared_gpu_ms: float | None = None
+    own_share_pct: float | None = None
+
+
 class Summary(Struct, kw_only=True):
     """Times and counts are totals over the window. None means not measured, and `notes` says why."""
 
@@ -143,6 +172,7 @@ class Summary(Struct, kw_only=True):
     tensor: Tensor = field(default_factory=Tensor)
     copies: Copies = field(default_factory=Copies)
     ncu: Ncu | None = None
+    serving: Serving | None = None
     kernel_rows: list[Kernel] = field(default_factory=list, name="kernels")
     notes: list[str] = []
 
@@ -167,9 +197,16 @@ class Summary(Struct, kw_only=True):
 
         return pd.DataFrame(msgspec.to_builtins(self.kernel_rows), columns=list(Kernel.__struct_fields__))
 
+    @property
+    def unit(self) -> str | None:
+        """What totals are shown per. None with no steps, or where calls outside the window shared its work."""
+        if self.serving is None:
+            return "step" if self.steps.count else None
+        return "call" if self.serving.own_share_pct in (None, 100) else None
+
     def per_step(self, total: float | None) -> float | None:
-        """A total as it is shown: per step, or whole where the capture has no steps."""
-        return None if total is None else total / (self.steps.count or 1)
+        """A total as it is shown: per `unit`, or whole where there is none."""
+        return None if total is None else total / ((self.unit and self.steps.count) or 1)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))
@@ -193,3 +230,9 @@ class Summary(Struct, kw_only=True):
 
     def _repr_html_(self) -> str:
         return render_html(self, standalone=False)
+
+
+def window_files(summary: Summary, folder: Path, upload_raw: bool) -> list[Path]:
+    """What a tracker may upload. The cap on disk use can have taken the raw capture."""
+    raw = folder / summary.source.file
+    return [folder / SUMMARY_FILE, folder / PAGE_FILE] + [raw] * (upload_raw and raw.exists())

@@ -45,6 +45,7 @@ _USUAL_PLACES = {
     ),
     "ncu": ("/usr/local/cuda*/bin/ncu", *(f"{folder}/ncu" for folder in _COMPUTE_FOLDERS)),
 }
+_INJECTED = ("LD_PRELOAD", "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH")
 
 
 def find_tool(name: str) -> str:
@@ -71,6 +72,12 @@ def tool_environment() -> dict[str, str]:
 def own_python_path() -> str:
     """For a helper process. The script's folder goes last, so that none of its files stands in for a module."""
     return os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
+
+
+def helper_environment() -> dict[str, str]:
+    """For one of stepsight's own Python processes, which no profiler should follow."""
+    environment = {name: value for name, value in os.environ.items() if name not in _INJECTED}
+    return environment | {"PYTHONPATH": own_python_path(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:

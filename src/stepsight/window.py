@@ -9,13 +9,18 @@ _BASELINE_STEPS = 10
 
 @dataclass(frozen=True)
 class Schedule:
-    skip: int
+    skip: int | None  # With None, no window is scheduled.
     count: int
     every: int | None = None
 
+    def starting_from(self, step: int) -> range | None:
+        """The first window that starts at this step or later."""
+        return self.upcoming(step + self.count - 1)
+
     def upcoming(self, step: int) -> range | None:
         """The window that holds this step, or else the next one."""
-        start = self.skip
+        if (start := self.skip) is None:
+            return None
         if step >= start + self.count:
             if self.every is None:
                 return None
@@ -29,7 +34,7 @@ class Schedule:
         recover. Where there are enough they come in multiples of `count`, and so in whole accumulation cycles.
         """
         since = first_step
-        if self.every is not None and window.start > self.skip:
+        if self.every is not None and window.start != self.skip:
             since = max(since, window.stop - self.every)
         wanted = -(-_BASELINE_STEPS // self.count) * self.count
         steps = min(wanted, max(window.start - since, 0) // 2)

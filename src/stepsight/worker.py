@@ -9,13 +9,15 @@ from __future__ import annotations
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
 from stepsight.errors import StepsightError, describe
 from stepsight.redact import publish
-from stepsight.settings import STEPS_VARIABLE
+from stepsight.retention import make_room
+from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE
 from stepsight.tools import LIBDW_HINT, gist
 
 
@@ -30,6 +32,10 @@ def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
     summary.notes[:0] = notes
     if steps := json.loads(os.environ.get(STEPS_VARIABLE, "null")):
         add_steps(summary, steps)
+    if (cap := json.loads(os.environ.get(CAP_VARIABLE, "null"))) is not None:
+        with suppress(OSError):
+            if removed := make_room(capture.parent, cap):
+                summary.notes.append(f"{removed} older raw captures were removed, to stay under max_disk_gb={cap:g}.")
     summary.save(capture.parent)
 
 

@@ -6,10 +6,12 @@ import re
 
 import pandas as pd
 
+from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
+from stepsight.analysis.serving import serving_figures
 from stepsight.analysis.steps import Scope, find_scope, launched_in
 from stepsight.analysis.tensor import tensor_figures
 from stepsight.analysis.units import duration, ms, pct
@@ -35,12 +37,13 @@ def analyse_with_scope(
     scope = find_scope(capture, whole, step_range, notes)
     has_gpu = any(len(rows) for rows in capture.work)
     summary = Summary(
-        source=Source(capture.tool, file),
-        window_ms=ms(length(scope.window)),
-        steps=scope.steps,
-        phases=phase_figures(scope, has_gpu, notes),
-        notes=notes,
+        source=Source(capture.tool, file), window_ms=ms(length(scope.window)), steps=scope.steps, phases={}, notes=notes
     )
+    if scope.calls is None:
+        summary.phases = phase_figures(scope, has_gpu, notes)
+    else:
+        summary.phases, per_call = call_phase_figures(scope, scope.calls, has_gpu, notes)
+        summary.serving = serving_figures(scope, scope.calls, per_call, has_gpu, notes)
     if not has_gpu:
         notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
         return summary, scope
@@ -58,7 +61,7 @@ def analyse_with_scope(
 
 
 def _lost_launches(capture: Capture, scope: Scope) -> int:
-    launches = capture.launches.assign(launched=capture.launches["start"])
+    launches = scope.counted.launches.assign(launched=scope.counted.launches["start"])
     if scope.steps.count:
         launches = launches[launched_in(launches, scope.host)]
     ran = pd.concat([rows[["process", "correlation"]] for rows in capture.work])

@@ -13,13 +13,12 @@ from stepsight.summary import Copies, Transfers
 
 def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list[str]) -> Copies:
     copies = scope.counted.copies
-    crossing = copies[copies["direction"].isin(["h2d", "d2h"])]
-    exposed = 0
-    for device, own in crossing.groupby("device"):
-        copying = covering(own)
-        # Any kernel hides a copy, whoever launched it.
-        computing = covering(*(rows[rows["device"] == device] for rows in (capture.kernels, capture.graphs)))
-        exposed += length(copying) - overlap(copying, computing)
+    crossing = _crossing(copies)
+    exposed = in_window = _exposed(capture, crossing)
+    if scope.calls is not None:  # A server's other calls spend the window's time on copies too.
+        every, (start, end) = _crossing(capture.copies), scope.window[0]
+        every = every[(every["process"] == scope.calls.process) & every["device"].isin(devices)]
+        in_window = _exposed(capture, every.assign(start=every["start"].clip(start), end=every["end"].clip(None, end)))
     if (copies["bytes"] == UNKNOWN).any() or (crossing["pageable"] == UNKNOWN).any():
         notes.append("The capture lacks the size or the kind of host memory of some copies, so those totals are null.")
     return Copies(
@@ -27,8 +26,22 @@ def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list
         d2h=_transfers(copies[copies["direction"] == "d2h"]),
         d2d=_transfers(copies[copies["direction"] == "d2d"].assign(pageable=0)),
         exposed_ms=ms(exposed),
-        overhead_pct=pct(exposed, length(scope.window) * len(devices)),
+        overhead_pct=pct(in_window, length(scope.window) * len(devices)),
     )
+
+
+def _crossing(copies: pd.DataFrame) -> pd.DataFrame:
+    return copies[copies["direction"].isin(["h2d", "d2h"])]
+
+
+def _exposed(capture: Capture, crossing: pd.DataFrame) -> int:
+    exposed = 0
+    for device, own in crossing.groupby("device"):
+        copying = covering(own)
+        # Any kernel hides a copy, whoever launched it.
+        computing = covering(*(rows[rows["device"] == device] for rows in (capture.kernels, capture.graphs)))
+        exposed += length(copying) - overlap(copying, computing)
+    return exposed
 
 
 def _transfers(copies: pd.DataFrame) -> Transfers:

@@ -13,6 +13,14 @@ from stepsight.summary import Phase
 MAX_PHASES = 200
 
 
+def phase_names(ranges: pd.DataFrame, notes: list[str]) -> list[str]:
+    by_time = (ranges["end"] - ranges["start"]).groupby(ranges["name"]).sum().sort_values(ascending=False).index
+    names = [name for name in PHASES if name in by_time] + [name for name in by_time if name not in PHASES]
+    if len(names) > MAX_PHASES:
+        notes.append(f"Only the {MAX_PHASES} longest of {len(names)} range names are listed as phases.")
+    return names[:MAX_PHASES]
+
+
 def phase_figures(scope: Scope, has_gpu: bool, notes: list[str]) -> dict[str, Phase]:
     ranges = scope.counted.ranges
     if not len(scope.window):
@@ -22,17 +30,12 @@ def phase_figures(scope: Scope, has_gpu: bool, notes: list[str]) -> dict[str, Ph
         & (ranges["end"] > scope.window[0, 0])
         & (ranges["start"] < scope.window[-1, 1])
     ]
-    by_time = (ranges["end"] - ranges["start"]).groupby(ranges["name"]).sum().sort_values(ascending=False).index
-    names = [name for name in PHASES if name in by_time] + [name for name in by_time if name not in PHASES]
-    if len(names) > MAX_PHASES:
-        notes.append(f"Only the {MAX_PHASES} longest of {len(names)} range names are listed as phases.")
-
     columns = ["process", "launched", "start", "end"]
     kernels = pd.concat([scope.counted.kernels[columns], scope.counted.graphs[columns]])
     copies = scope.counted.copies[columns]
     groups = ranges.groupby("name")
     phases = {}
-    for name in names[:MAX_PHASES]:
+    for name in phase_names(ranges, notes):
         own = groups.get_group(name)
         spans = {
             process: intersect(covering(own[own["process"] == process]), scope.host[process])

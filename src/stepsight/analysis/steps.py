@@ -5,20 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from stepsight import markers
+from stepsight.analysis.calls import Calls, find_calls
 from stepsight.analysis.intervals import Intervals, contains, covering, length, union
 from stepsight.analysis.units import ms, pct
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture
 from stepsight.summary import Steps
-
-_T = TypeVar("_T")
 
 
 @dataclass
@@ -29,12 +27,15 @@ class Scope:
     window: Intervals
     host: dict[int, Intervals]  # For each process, the time in which its ranges count.
     steps: Steps
+    calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
 
 
 def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
     ranges = capture.ranges.sort_values(["start", "end"], ascending=[True, False])
     is_mark = ranges["own"] & _matches(ranges, lambda name: name.startswith(markers.MARK_PREFIX))
     marks, ranges = ranges[is_mark], ranges[~is_mark]
+    if not whole and (calls := find_calls(marks, notes)):
+        return _call_scope(replace(capture, ranges=ranges[~(ranges["own"] & (ranges["name"] == markers.STEP))]), calls)
     candidates = _step_ranges(ranges, pattern, notes)
     capture = replace(capture, ranges=ranges.drop(candidates.index))
     steps = candidates[_in_windows(candidates, marks, notes) & ~_holding(candidates, marks, markers.VOID)]
@@ -63,6 +64,18 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
     window = _window(steps, marks, counted)
     return Scope(counted, window, host, _step_figures(steps, marks, window, notes))
+
+
+def _call_scope(capture: Capture, calls: Calls) -> Scope:
+    launches = capture.launches.assign(launched=capture.launches["start"])
+    kernels, copies, memsets, graphs, launches = map(calls.counted_work, (*capture.work, launches))
+    counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs, launches=launches)
+    start, count = calls.counted["start"].min(), len(calls.counted)
+    window = union(
+        [start], [max(start + 1, *(rows["end"].max() for rows in (calls.counted, *counted.work) if len(rows)))]
+    )
+    steps = Steps(int(calls.counted.index[0]), count, ms(length(window) / count), stage=markers.SERVING)
+    return Scope(counted, window, {calls.process: covering(calls.counted)}, steps, calls)
 
 
 def launched_in(work: pd.DataFrame, spans: dict[int, Intervals]) -> NDArray[np.bool_]:
@@ -160,10 +173,10 @@ def _step_figures(steps: pd.DataFrame, marks: pd.DataFrame, window: Intervals, n
         first=None if first == UNKNOWN else first,
         count=count,
         mean_ms=ms(length(window) / count),
-        baseline_ms=_fact(facts, "baseline_ms", float),
+        baseline_ms=markers.fact(facts, "baseline_ms", float),
         paused_ms=ms((window[1:, 0] - window[:-1, 1]).sum()),
         stage=facts.get("stage"),
-        global_step=_fact(facts, "global_step", int),
+        global_step=markers.fact(facts, "global_step", int),
     )
     if figures.first is None:
         notes.append("The step ranges carry no numbers, so the first step's number is unknown.")
@@ -177,10 +190,3 @@ def _step_figures(steps: pd.DataFrame, marks: pd.DataFrame, window: Intervals, n
         why = "Too few steps ran before the window to time" if len(opens) else "The capture does not record"
         notes.append(f"{why} an unprofiled step, so the profiler's own slowdown is unknown.")
     return figures
-
-
-def _fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | None:
-    try:
-        return kind(facts[key])
-    except (KeyError, ValueError):
-        return None

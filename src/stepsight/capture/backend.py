@@ -23,6 +23,18 @@ class Backend:
 
     makes_file = True
     sees_gpu = True
+    stall_s = 0.0  # How long it may hold up the job's kernels.
+
+    @property
+    def full(self) -> bool:
+        return False
+
+    def take_turn(self) -> bool:
+        """Where worker processes share a tool, say whether this one can use it now."""
+        return True
+
+    def end_turn(self) -> None:
+        pass
 
     def start(self, folder: Path) -> None:
         raise NotImplementedError

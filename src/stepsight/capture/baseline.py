@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from stepsight.capture import device
+
+_KEPT_LAPS = 1000
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Baseline:
     def __init__(self) -> None:
         self._runs: list[_Run] = []
         self._current: _Run | None = None
+        self._lap_began: float | None = None
+        self._laps: deque[float] = deque(maxlen=_KEPT_LAPS)
 
     def begin_step(self) -> None:
         if self._current is None:
@@ -43,12 +48,27 @@ class Baseline:
             self._current.end = _now(self._current.gpu)
             self._current.steps += 1
 
+    def lap(self) -> float | None:
+        """The host's seconds from the end of one unprofiled step to the end of the next."""
+        began, self._lap_began = self._lap_began, time.perf_counter()
+        if began is None:
+            return None
+        self._laps.append(self._lap_began - began)
+        return self._laps[-1]
+
+    def recent_ms(self, steps: int) -> float | None:
+        """For a window that came with no warning. The host keeps the GPU's pace once its queue is full."""
+        laps = list(self._laps)[-steps:]
+        return round(sum(laps) / steps * 1e3, 4) if len(self._laps) > steps else None
+
     def pause(self) -> None:
-        self._current = None
+        self._current = self._lap_began = None
 
     def take_ms(self) -> float | None:
         """The mean step time since the last call. The device must have been synchronized."""
         runs = [run for run in self._runs if run.steps]
-        self._runs, self._current = [], None
+        self._runs = []
+        self._laps.clear()
+        self.pause()
         total = sum((run.end - run.start) * 1e3 if run.gpu is None else run.start.elapsed_time(run.end) for run in runs)
         return round(total / sum(run.steps for run in runs), 4) if runs else None

@@ -12,6 +12,7 @@ from stepsight.capture.host_clock import HostClockBackend
 from stepsight.capture.ncu import NcuBackend
 from stepsight.capture.nsys import NsysBackend, NsysSession
 from stepsight.capture.torch_profiler import TorchBackend, torch_profiler_in_use
+from stepsight.capture.torch_threads import ThreadedTorchBackend
 from stepsight.messages import Warner
 from stepsight.settings import Selection, launch_details
 
@@ -21,8 +22,13 @@ _COMMANDS = {
 }
 
 
-def choose_backend(selection: Selection, torch_reserved: bool, give_way: Callable[[], None], warner: Warner) -> Backend:
-    """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own."""
+def choose_backend(
+    selection: Selection, torch_reserved: bool, give_way: Callable[[], None], warner: Warner, threads: bool = False
+) -> Backend:
+    """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own.
+
+    `threads` says that the steps run on other threads than this one.
+    """
     if session := launch_details().get("session"):
         return NsysBackend(NsysSession(**session), warner)
     if address := launch_details().get("ncu"):
@@ -37,7 +43,7 @@ def choose_backend(selection: Selection, torch_reserved: bool, give_way: Callabl
         why = "The job runs a torch profiler of its own, and only one can run at a time, so GPU work was not recorded."
         warner.warn(why)
         return HostClockBackend(why)
-    return TorchBackend(give_way)
+    return ThreadedTorchBackend(give_way) if threads else TorchBackend(give_way)
 
 
 def advise_on_tool(tool: str | None, warner: Warner) -> None:

@@ -5,7 +5,11 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
+from contextlib import nullcontext, suppress
 from typing import Any
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def cuda() -> Any:
@@ -28,17 +32,50 @@ def synchronize() -> None:
         cuda().synchronize(index)
 
 
+def on_job_gpu() -> Any:
+    """torch uses the current GPU, which would put a context on GPU 0 if the job uses another."""
+    gpus = in_use()
+    return cuda().device(gpus[0]) if gpus else nullcontext()
+
+
+def spare_graph_captures() -> None:
+    """Keep this thread's CUDA calls from breaking a graph that another thread is capturing."""
+    if cuda() is not None and (driver := _driver()):
+        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def drain() -> None:
+    """Wait for the work that is queued on the default streams. Synchronizing a device would break a graph's capture."""
+    spare_graph_captures()
+    for index in in_use():
+        with cuda().device(index):
+            event = cuda().Event(blocking=True)
+            event.record(cuda().default_stream(index))
+            event.synchronize()
+
+
+def _driver() -> ctypes.CDLL | None:
+    with suppress(OSError, AttributeError):
+        return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    return None
+
+
+def _call_driver(on: bool) -> bool:
+    driver = _driver()
+    return driver is not None and not (driver.cuProfilerStart if on else driver.cuProfilerStop)()
+
+
 def set_profiling(on: bool) -> bool:
     """Call cuProfilerStart or cuProfilerStop, and say whether this thread had a context to call it in."""
+    if threading.current_thread() is not threading.main_thread():
+        with on_job_gpu():
+            if _call_driver(on):  # torch's own call holds the GIL, for seconds under nsys.
+                return True
     if gpus := in_use():
         with cuda().device(gpus[0]):
             (cuda().profiler.start if on else cuda().profiler.stop)()
         return True
-    try:  # The job may use CUDA without torch.
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except (OSError, AttributeError):
-        return False
-    return not (driver.cuProfilerStart if on else driver.cuProfilerStop)()
+    return _call_driver(on)  # The job may use CUDA without torch.
 
 
 def capturing_graph() -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import time
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend, Recorded
@@ -33,5 +34,5 @@ class HostClockBackend(Backend):
 
     def stop(self) -> Recorded:
         ranges.recorder = None
-        self._file.write_text(json.dumps({"stepsightTool": "host", "traceEvents": self._events}))
+        self._file.write_bytes(msgspec.json.encode({"stepsightTool": "host", "traceEvents": self._events}))
         return Recorded(self._file, [self._why])

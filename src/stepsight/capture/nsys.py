@@ -7,6 +7,7 @@ import subprocess
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
@@ -45,8 +46,8 @@ class NsysSession:
         time.sleep(_SETTLE_S)
         return None
 
-    def stop(self) -> Recorded:
-        """Stop in the background. The report is whole when its writer has ended."""
+    def stop(self, turn: IO[bytes] | None = None) -> Recorded:
+        """Stop in the background. The report is whole when its writer has ended, which holds `turn` until then."""
         writer = subprocess.Popen(
             [self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
@@ -54,6 +55,7 @@ class NsysSession:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            pass_fds=[] if turn is None else [turn.fileno()],
         )
         Path(self.folder, "recording").unlink(missing_ok=True)
         return replace(self.windows()[-1], writer=writer)
@@ -70,11 +72,34 @@ class NsysSession:
 class NsysBackend(Backend):
     _last_writer: subprocess.Popen[bytes] | None = None
     _hung = False
+    _turn: IO[bytes] | None = None  # A locked file.
 
     def __init__(self, session: NsysSession, warner: Warner) -> None:
         self._session = session
         self._warner = warner
         self._notes: list[str] = []
+
+    def take_turn(self) -> bool:
+        import fcntl
+
+        NsysBackend._end_turn()
+        NsysBackend._turn = turn = Path(self._session.folder, "turn").open("ab")  # noqa: SIM115
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if self._session.recording and (writer := self._session.stop().writer):  # A worker died in its window.
+            writer.communicate(timeout=START_TIMEOUT_S)
+        return True
+
+    def end_turn(self) -> None:
+        NsysBackend._end_turn()
+
+    @classmethod
+    def _end_turn(cls) -> None:
+        if cls._turn is not None:
+            cls._turn.close()
+            cls._turn = None
 
     def start(self, folder: Path) -> None:
         report = folder / "capture.nsys-rep"
@@ -93,6 +118,10 @@ class NsysBackend(Backend):
             self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
 
     def stop(self) -> Recorded:
-        recorded = self._session.stop()
+        recorded = self._session.stop(NsysBackend._turn)
         NsysBackend._last_writer = recorded.writer
         return replace(recorded, notes=self._notes)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=NsysBackend._end_turn)

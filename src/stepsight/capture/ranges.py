@@ -27,16 +27,22 @@ def _domain() -> Any:
     return nvtx.get_domain(markers.DOMAIN)
 
 
+def attached_domain() -> Any:
+    """stepsight's domain, or None where no tool listens to it."""
+    domain = _domain()
+    return None if type(domain).__name__ == "DummyDomain" else domain
+
+
 def _attributes(name: str, number: int | None = None) -> Any:
     # NVTX keeps each distinct message for ever, so the step's number goes in the payload.
     return _domain().get_event_attributes(message=name, payload=number)
 
 
 def begin(name: str, number: int | None = None) -> Range:
-    domain = _domain()
+    domain, record = _domain(), recorder  # Another thread may take the recorder away.
     return (
         None if domain is None else domain.start_range(_attributes(name, number)),
-        None if recorder is None else recorder(markers.to_label(name, number)),
+        None if record is None else record(markers.to_label(name, number)),
     )
 
 
@@ -50,8 +56,8 @@ def end(opened: Range | None) -> None:
         _domain().end_range(nvtx_id)
 
 
-def mark(text: str) -> None:
+def mark(text: str, number: int | None = None) -> None:
     if _domain() is not None:
-        _domain().mark(_attributes(text))
-    if recorder is not None:
-        recorder(markers.to_label(text))()
+        _domain().mark(_attributes(text, number))
+    if (record := recorder) is not None:
+        record(markers.to_label(text, number))()

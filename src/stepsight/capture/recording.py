@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import shutil
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,12 @@ from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.errors import StepsightError
 
+ANOTHER_WINDOW = "another stepsight window is open in this process, so this one is skipped."
+
 
 class Recording:
     active: ClassVar[Recording | None] = None  # A process records one window at a time.
+    _claim: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, backend: Backend, steps: range, out_dir: Path, **facts: object) -> None:
         """Start recording. The device must have been synchronized."""
@@ -25,14 +29,18 @@ class Recording:
         self.paused_at: float | None = None
         self.notes: list[str] = []
         self.backend = backend
-        self._folder = new_folder(out_dir, facts["stage"], f"step{steps.start:06}") if backend.makes_file else out_dir
+        self._folder = new_folder(out_dir, facts["stage"], self._name()) if backend.makes_file else out_dir
         try:
+            with Recording._claim:
+                if Recording.active is not None:
+                    raise StepsightError(ANOTHER_WINDOW)
+                Recording.active = self
             backend.describe({"first": steps.start, "stage": facts["stage"], "global_step": facts.get("global_step")})
             backend.start(self._folder)
         except BaseException:
+            self._release()
             self._remove_empty_folder()
             raise
-        Recording.active = self
         ranges.mark(markers.window_mark(**facts))
 
     @property
@@ -55,16 +63,17 @@ class Recording:
 
     def stop(self) -> Recorded | None:
         """Stop recording. A window with no step in it leaves nothing."""
-        Recording.active = None
         with suppress(Exception):  # After a CUDA fault, what was recorded is still worth keeping.
             self.resume()
             ranges.mark(markers.WINDOW_END)
-            device.synchronize()
+            self._settle()
         try:
             recorded = self.backend.stop()
         except StepsightError:
             self._remove_empty_folder()
             raise
+        finally:
+            self._release()
         if recorded is None:
             return None
         if not self.has_steps:
@@ -78,6 +87,17 @@ class Recording:
         if recorded.steps is not None and "count" in recorded.steps:
             recorded.steps["count"] = None if self.cut_steps else self.whole_steps
         return recorded
+
+    def _name(self) -> str:
+        return f"step{self.steps.start:06}"
+
+    def _settle(self) -> None:
+        device.synchronize()
+
+    def _release(self) -> None:
+        self.backend.end_turn()
+        if Recording.active is self:
+            Recording.active = None
 
     def _remove_empty_folder(self) -> None:
         if self.backend.makes_file:

@@ -12,17 +12,37 @@ from typing import Any
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
 
+TRACE_FILE = "capture.pt.trace.json"
+LATE_CUDA = "CUDA started inside the window, too late to be traced: raise skip."
+
 
 def torch_profiler_in_use() -> bool:
     import torch
 
     if torch.autograd._profiler_enabled() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
         return True
-    # One that is warming up holds CUPTI already, and sets no flag.
+    # One that is warming up holds CUPTI already, and sets no flag. Finding it takes a walk of the whole heap.
+    if "ProfilerStep" not in getattr(torch.autograd.profiler.KinetoStepTracker, "_step_dict", ["ProfilerStep"]):
+        return False
     kind, warming = torch.profiler.profile, torch.profiler.ProfilerAction.WARMUP
     return any(
         type(each) is kind and getattr(each, "current_action", None) == warming for each in gc.get_referrers(kind)
     )
+
+
+def before_other_profilers(give_way: Callable[[], None]) -> Callable[[], None]:
+    """Starting a second torch profiler raises in the job, so ours stops first. Returns what undoes this."""
+    import torch
+
+    session = torch.autograd.profiler.profile
+    prepare = session._prepare_trace  # They all pass through here.
+
+    def give_way_first(*args: Any, **kwargs: Any) -> Any:
+        give_way()
+        return prepare(*args, **kwargs)
+
+    session._prepare_trace = give_way_first
+    return lambda: setattr(session, "_prepare_trace", prepare)
 
 
 class TorchBackend(Backend):
@@ -38,23 +58,14 @@ class TorchBackend(Backend):
         self._paused = False
 
     def start(self, folder: Path) -> None:
-        self._file = folder / "capture.pt.trace.json"
+        self._file = folder / TRACE_FILE
         with warnings.catch_warnings(), self._on_job_gpu():
             warnings.simplefilter("ignore")
             self._profile = self._torch.profiler.profile(activities=self._activities)
             self._profile.start()
         self._warm_up()
         ranges.recorder = self._begin
-
-        # Starting a second torch profiler raises in the job, so this one stops first. They all pass through here.
-        session = self._torch.autograd.profiler.profile
-        self._prepare = prepare = session._prepare_trace
-
-        def give_way_first(*args: Any, **kwargs: Any) -> Any:
-            self._give_way()
-            return prepare(*args, **kwargs)
-
-        session._prepare_trace = give_way_first
+        self._unhook = before_other_profilers(self._give_way)
 
     def set_paused(self, paused: bool) -> None:
         if paused != self._paused and hasattr(self._profile, "toggle_collection_dynamic"):
@@ -65,7 +76,7 @@ class TorchBackend(Backend):
 
     def stop(self) -> Recorded:
         ranges.recorder = None
-        self._torch.autograd.profiler.profile._prepare_trace = self._prepare
+        self._unhook()
         with warnings.catch_warnings(), self._on_job_gpu():
             warnings.simplefilter("ignore")
             try:
@@ -78,7 +89,7 @@ class TorchBackend(Backend):
             self._profile.export_chrome_trace(str(self._file))
         del self._profile
         late = self._gpu is None and bool(device.in_use())
-        return Recorded(self._file, ["CUDA started inside the window, too late to be traced: raise skip."] * late)
+        return Recorded(self._file, [LATE_CUDA] * late)
 
     def _warm_up(self) -> None:
         """The first traced CUDA call spends milliseconds on CUPTI's buffers. It must not be a step's."""

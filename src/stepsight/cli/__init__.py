@@ -11,12 +11,14 @@ import typer
 from stepsight.cli.doctor import doctor
 from stepsight.cli.run import run
 from stepsight.cli.summarize import summarize
+from stepsight.cli.trigger import trigger
 from stepsight.errors import StepsightError
 from stepsight.messages import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(summarize)
+app.command()(trigger)
 app.command()(doctor)
 
 

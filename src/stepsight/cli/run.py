@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.settings import make_selection
+from stepsight.settings import check_measure, make_selection
 
 
 class Tool(str, Enum):
@@ -57,6 +57,8 @@ def run(
         str | None, typer.Option(metavar="NAME", help="ncu: only processes of this name, or regex:PATTERN.")
     ] = None,
     dry_run: Annotated[bool, _flag("--dry-run", "Print what would be run.")] = False,
+    slow_factor: Annotated[float | None, typer.Option(help="Record when steps turn so many times slower.")] = None,
+    max_disk_gb: Annotated[float | None, typer.Option(help="The cap on raw captures.  [default: 5]")] = None,
 ) -> None:
     """Run a job and record its windows with Nsight. These flags override the script's own settings."""
     if not sys.platform.startswith("linux"):
@@ -90,6 +92,8 @@ def run(
         "out_dir": out_dir and str(out_dir.expanduser().absolute()),
         "upload_raw": upload_raw or None,
         "stop_after_window": stop_after_window or None,
+        "slow_factor": check_measure("slow_factor", slow_factor),
+        "max_disk_gb": check_measure("max_disk_gb", max_disk_gb),
         **selection,
     }
     flags = {name: value for name, value in given.items() if value is not None}

@@ -8,7 +8,6 @@ import select
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,19 +18,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsight.ending import ended_ranks
+from stepsight.ending import END_NOW, ended_ranks
 from stepsight.errors import StepsightError
 from stepsight.launcher import processes, supervisor
 from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
 from stepsight.messages import say
 from stepsight.settings import LAUNCH_VARIABLE
+from stepsight.sockets import bound, is_own
 
 NO_WINDOW = (
-    "no window was recorded. The job needs a Lightning Trainer or a stepsight.Profiler, more steps than --skip, and "
-    "stepsight installed in its own Python environment."
+    "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
+    "--skip, and stepsight installed in its own Python environment."
 )
 END_WAIT_S = 60  # For a job that was told to end after its window: it may still be uploading.
-END_NOW = "end-now"  # A file in the private folder, for a job that has no window to end itself at.
 _STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
 _KILL_WAIT_S = 10
 
@@ -89,12 +88,9 @@ def supervisor_command(name: str) -> list[str]:
 
 def listen(name: str) -> socket.socket:
     try:
-        server = socket.socket(socket.AF_UNIX)
-        server.bind("\0" + name)
-        server.listen()
+        return bound(name)
     except OSError as error:
         raise NotLaunched(f"the launcher could not open its socket: {error}.") from None
-    return server
 
 
 def accept_own(server: socket.socket, timeout_s: float) -> socket.socket | None:
@@ -102,7 +98,7 @@ def accept_own(server: socket.socket, timeout_s: float) -> socket.socket | None:
     if not select.select([server], [], [], timeout_s)[0]:
         return None
     link = server.accept()[0]
-    if struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid():
+    if is_own(link):
         return link
     link.close()
     return None

@@ -20,6 +20,7 @@ from stepsight.tools import find_tool, gist, run_tool
 EXPORT_TIMEOUT_S = 3600
 
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
+_THREAD = "{globalTid} & 16777215"
 _DIRECTIONS = {
     **dict.fromkeys((1, 3, 11), "h2d"),  # With the array and unified-memory kinds.
     **dict.fromkeys((2, 4, 12), "d2h"),
@@ -76,7 +77,7 @@ class _Export:
 
     def capture(self) -> Capture:
         calls = table(
-            self._rows(_CUPTI + "RUNTIME", "start, {globalTid} >> 24, {correlationId}, {nameId}"),
+            self._rows(_CUPTI + "RUNTIME", "start, {globalTid} >> 24, {correlationId}, " + _THREAD + ", {nameId}"),
             {**tables.CALLS, "name": "int64"},
         )
         launches = [key for key in calls["name"].unique() if tables.LAUNCH_CALL.search(self._strings.get(key, ""))]
@@ -145,26 +146,26 @@ class _Export:
         events = self._rows(
             "NVTX_EVENTS",
             "eventType, start, end, {globalTid} >> 24, {domainId}, text, {textId}, "
-            "max({int64Value}, {uint64Value}, {int32Value}, {uint32Value})",
+            "max({int64Value}, {uint64Value}, {int32Value}, {uint32Value}), " + _THREAD,
         )
         domains = {
             (process, domain): text or self._strings.get(key, "")
-            for kind, _, _, process, domain, text, key, _ in events
+            for kind, _, _, process, domain, text, key, _, _ in events
             if kind == _DOMAIN_CREATE
         }
         rows = []
         unfinished = False
-        for kind, start, end, process, domain_id, text, key, number in events:
+        for kind, start, end, process, domain_id, text, key, number, thread in events:
             name, domain = text or self._strings.get(key, ""), domains.get((process, domain_id), "")
             own = domain == markers.DOMAIN
             if kind == _MARK and own:
-                rows.append((start, start, process, name, UNKNOWN, True))
+                rows.append((start, start, process, name, number, True, thread))
             elif kind not in (_PUSH_POP, _START_END) or not name:
                 continue
             elif end is None or end < start:
                 unfinished |= not own
             elif not _LIBRARY_DOMAINS.fullmatch(domain) and not _TORCH_OPERATOR.search(name):
-                rows.append((start, end, process, name, number, own))
+                rows.append((start, end, process, name, number, own, thread))
         if unfinished:
             self._notes.append("NVTX ranges that were still open when recording stopped are left out.")
         return table(rows, tables.RANGES)

@@ -15,13 +15,14 @@ BEFORE_CAPTURE = -(2**62)  # The launch time of work that was queued before reco
 
 LAUNCH_CALL = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
 
-CALLS = dict.fromkeys(("start", "process", "correlation"), "int64")
+CALLS = dict.fromkeys(("start", "process", "correlation", "thread"), "int64")
 WORK = dict.fromkeys(("start", "end", "process", "device", "correlation"), "int64")
 GRID = ("grid_x", "grid_y", "grid_z")
 BLOCK = ("block_x", "block_y", "block_z")
 KERNELS = {**WORK, "name": "object", **dict.fromkeys((*GRID, *BLOCK, "registers", "shared_bytes"), "int64")}
 COPIES = {**WORK, "direction": "object", "bytes": "int64", "pageable": "int64"}  # pageable: 1, 0 or UNKNOWN
 RANGES = {"start": "int64", "end": "int64", "process": "int64", "name": "object", "number": "int64", "own": "bool"}
+RANGES["thread"] = "int64"
 SAMPLES = {"start": "int64", "device": "int64", "tensor_pct": "float64"}
 
 
@@ -39,7 +40,7 @@ class Device:
 
 @dataclass
 class Capture:
-    """The four tables of GPU work also have a `launched` column, from `with_launch_times`."""
+    """The four tables of GPU work also have the columns `launched` and `thread`, from `with_launch_times`."""
 
     tool: str
     kernels: pd.DataFrame
@@ -64,16 +65,17 @@ def table(rows: Iterable[Sequence[Any]], columns: Mapping[str, str]) -> pd.DataF
 
 
 def with_launch_times(work: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:
-    """Add the time at which the host launched each piece of GPU work.
+    """Add the time at which the host launched each piece of GPU work, and the thread that did.
 
     Correlation ids rise with time within a process, and repeat across processes. Work whose own call was not traced
     takes the time of the call before it. Work with no id, or in a process with no calls, takes its own start.
     """
     launched = work["start"].to_numpy().copy()
-    correlation = work["correlation"].to_numpy()
+    thread, correlation = np.full(len(work), UNKNOWN), work["correlation"].to_numpy()
     for process, own in calls[calls["correlation"] > 0].groupby("process"):
-        first = own.groupby("correlation")["start"].min()
+        first = own.groupby("correlation")[["start", "thread"]].min()
         rows = (work["process"] == process).to_numpy() & (correlation > 0)
         before = np.searchsorted(first.index.to_numpy(), correlation[rows], side="right") - 1
-        launched[rows] = np.where(before >= 0, first.to_numpy()[before], BEFORE_CAPTURE)
-    return work.assign(launched=launched)
+        launched[rows] = np.where(before >= 0, first["start"].to_numpy()[before], BEFORE_CAPTURE)
+        thread[rows] = first["thread"].to_numpy()[before]
+    return work.assign(launched=launched, thread=thread)

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, field
 from stepsight import markers
 from stepsight.errors import StepsightError
 from stepsight.readers import tables
+from stepsight.readers.range_log import RangeLog, logged_ranges
 from stepsight.readers.tables import UNKNOWN, Capture, Device, table, with_launch_times
 
 MAX_TRACE_BYTES = 8 * 2**30
@@ -30,6 +31,7 @@ _DIRECTIONS = {
     **dict.fromkeys(("DtoD", "PtoP", "DtoA", "AtoD", "AtoA"), "d2d"),
 }
 _LOADER = "enumerate(DataLoader)#"
+_OVERFLOWED = "torch stopped tracing CUDA before the window ended, so the GPU figures are too low. Lower count."
 # Resident blocks per multiprocessor, which a trace doesn't record.
 _MAX_BLOCKS = {(6, 0): 32, (6, 1): 32, (7, 0): 32, (7, 5): 16, (8, 0): 32, (8, 6): 16, (8, 7): 16, (8, 9): 24}
 _MAX_BLOCKS |= {(9, 0): 32, (10, 0): 32}
@@ -40,6 +42,7 @@ class _Event(Struct, gc=False):
     cat: str | None = None
     name: str = ""
     pid: int | str = 0
+    tid: int | str = 0
     ts: float = 0
     dur: float = 0
     args: Raw = Raw(b"{}")
@@ -69,6 +72,7 @@ class _Trace(Struct, rename="camel"):
     trace_events: list[_Event]
     device_properties: list[_Properties] = []
     stepsight_tool: str = "torch"
+    log: RangeLog | None = field(default=None, name=markers.LOG_KEY)
 
 
 def read_trace(path: Path) -> Capture:
@@ -82,7 +86,7 @@ def read_trace(path: Path) -> Capture:
         raise StepsightError(
             f"this JSON is not a torch.profiler trace ({error}). Give a file from export_chrome_trace()."
         ) from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StepsightError(
             f"the trace is cut short or damaged ({error}). Wait until it is fully written, or record it again."
         ) from None
@@ -104,7 +108,8 @@ def _capture(trace: _Trace) -> Capture:
         start = round((event.ts - origin) * 1000)
         return start, start + round(event.dur * 1000), 0
 
-    calls = table(((span(e)[0], 0, decode_args(e.args).correlation) for e in events["call"]), tables.CALLS)
+    rows = ((span(e)[0], 0, decode_args(e.args).correlation, _thread(e)) for e in events["call"])
+    calls = table(rows, tables.CALLS)
 
     def work(kind: str, columns: dict[str, str], details: Any = lambda event, args: ()) -> Any:
         pairs = ((event, decode_args(event.args)) for event in events[kind])
@@ -112,20 +117,34 @@ def _capture(trace: _Trace) -> Capture:
         return with_launch_times(table(rows, columns), calls)
 
     marked = any(event.name.startswith(markers.LABEL_PREFIX) for event in events["range"])
-    ranges = ((*span(event), *name) for event in events["range"] if (name := _range_name(event.name, marked)))
+    if trace.log is None:
+        named = ((*span(e), *name, _thread(e)) for e in events["range"] if (name := _range_name(e.name, marked)))
+        ranges = table(named, tables.RANGES)
+    else:
+        clock = [span(event)[:2] for event in events["range"] if event.name == markers.CLOCK]
+        ranges = table(logged_ranges(trace.log, clock, set(calls["thread"].unique())), tables.RANGES)
+    # The window's last mark comes before a CUDA call of stepsight's own.
+    closed = ranges.loc[ranges["name"] == markers.WINDOW_END, "start"]
+    overflowed = trace.log is not None and len(calls) and (closed > calls["start"].max()).any()
     return Capture(
         tool=trace.stepsight_tool,
         kernels=work("kernel", tables.KERNELS, _kernel_details),
         copies=work("copy", tables.COPIES, _copy_details),
         memsets=work("memset", tables.WORK),
         graphs=work("graph", tables.WORK),
-        ranges=table(ranges, tables.RANGES),
+        ranges=ranges,
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
         launches=calls.loc[[bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]]],
         diagnostics=[],
-        notes=[],
+        notes=[_OVERFLOWED] if overflowed else [],
     )
+
+
+def _thread(event: _Event) -> int:
+    """Some versions give a pthread id as a signed number, some without its sign, and some as text."""
+    digits = str(event.tid).removeprefix("-")
+    return int(digits) if digits.isdecimal() and len(digits) < 19 else UNKNOWN
 
 
 def _kernel_details(event: _Event, args: _Args) -> tuple[Any, ...]:

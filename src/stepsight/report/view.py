@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepsight.report import counters
+from stepsight.markers import SERVING
+from stepsight.report import counters, serving
 from stepsight.report.formats import NOT_MEASURED, as_ms, as_pct, as_size
 
 if TYPE_CHECKING:
@@ -29,16 +30,19 @@ class Table(NamedTuple):
 
 def title(summary: Summary) -> str:
     steps = summary.steps
-    what = "whole capture" if steps.count is None else f"{steps.count} step{'s' * (steps.count != 1)}"
+    step = "call" if steps.stage == SERVING else "step"
+    what = "whole capture" if steps.count is None else f"{steps.count} {step}{'s' * (steps.count != 1)}"
     tool = _TOOLS.get(summary.source.tool, summary.source.tool)
     if summary.source.tool != "ncu":
         tool += " and Nsight Compute" * (summary.ncu is not None)
     elif steps.count is None:
         what = f"{summary.gpu.kernel_count} launch{'es' * (summary.gpu.kernel_count != 1)}"
-    if steps.stage:
+    if steps.stage and step == "step":
         what += f" of {steps.stage}"
     if steps.first is not None:
-        what += f" from step {steps.first}"
+        what += f" from {step} {steps.first}"
+    if summary.serving and summary.serving.pid:
+        what += f" of process {summary.serving.pid}"
     where = "".join(f", {name}" for name in dict.fromkeys(summary.gpu.devices))
     return f"{what}{where}, recorded by {tool}"
 
@@ -47,6 +51,8 @@ def headlines(summary: Summary) -> list[Headline]:
     steps, gpu, tensor, copies = summary.steps, summary.gpu, summary.tensor, summary.copies
     if summary.window_ms is None:
         rows = []
+    elif summary.serving:
+        rows = [Headline(*row) for row in serving.headlines(summary.serving)]
     elif steps.count is None:
         rows = [Headline("duration", as_ms(summary.window_ms), "")]
     else:
@@ -80,9 +86,10 @@ def headlines(summary: Summary) -> list[Headline]:
 
 def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
     per_step, unit = summary.per_step, _unit(summary)
+    served = summary.serving
     phases = [
-        [name, *(as_ms(per_step(total)) for total in (phase.host_ms, phase.gpu_ms, phase.copy_ms))]
-        for name, phase in summary.phases.items()
+        [name, *(as_ms(time if served else per_step(time)) for time in (phase.host_ms, phase.gpu_ms, phase.copy_ms))]
+        for name, phase in (served or summary).phases.items()
     ]
     directions = {
         "host to device": summary.copies.h2d,
@@ -106,7 +113,10 @@ def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
         for k in summary.kernel_rows
     ]
     found = [
-        Table([f"phases{unit}", "host", "kernels", "copies"], _first(phases, max_phases)),
+        Table(serving.HANDLER_COLUMNS, _first(serving.handler_rows(served) if served else [], max_phases)),
+        Table(
+            ["phases per call" if served else f"phases{unit}", "host", "kernels", "copies"], _first(phases, max_phases)
+        ),
         Table([f"copies{unit}", "count", "time", "size", "pageable", "bandwidth"], copies),
         Table([f"kernels{unit}", "count", "time", "tensor cores"], _first(kernels, max_kernels)),
         Table(counters.COLUMNS, _first(counters.rows(summary), max_kernels)),
@@ -124,7 +134,7 @@ def _first(rows: list[list[str]], most: int) -> list[list[str]]:
 
 
 def _unit(summary: Summary) -> str:
-    return " per step" if summary.steps.count else ""
+    return f" per {summary.unit}" if summary.unit else " in the window" if summary.serving else ""
 
 
 def _count(summary: Summary, total: int) -> str:

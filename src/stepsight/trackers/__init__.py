@@ -14,6 +14,7 @@ from stepsight.summary import Summary
 from stepsight.trackers.logger import LoggerTracker
 from stepsight.trackers.wandb import WandbTracker
 from stepsight.trackers.wandb_handover import leave_runs
+from stepsight.trackers.wandb_rows import Rows
 
 
 class Tracker(Protocol):
@@ -24,8 +25,16 @@ class Tracker(Protocol):
 class Trackers:
     """Those that the user named, or else those that the job uses. They are looked up anew, as runs come and go."""
 
-    def __init__(self, named: Sequence[Any] | None, loggers: Sequence[Any], prefix: str, warner: Warner) -> None:
+    def __init__(
+        self, named: Sequence[Any] | None, loggers: Sequence[Any], prefix: str, warner: Warner, starts_run: bool = False
+    ) -> None:
+        """`starts_run` says that the caller starts a W&B run where one is named and none is active."""
         self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
+        self._starts_run = starts_run
+        self.in_server = False  # A server may never log a row for a window's to ride with.
+
+    def wants_own_run(self) -> bool:
+        return any(isinstance(each, str) for each in self._named or ()) and self._active_run() is None
 
     def find(self) -> list[Tracker]:
         found: dict[int, Tracker] = {}
@@ -68,7 +77,7 @@ class Trackers:
     def _active_run(self) -> Any:
         run = next((each.experiment for each in self._loggers if _is_wandb_logger(each)), None)
         run = run or getattr(sys.modules.get("wandb"), "run", None)
-        if run is None and self._named is not None:
+        if run is None and self._named is not None and not self._starts_run:
             self._warner.warn("trackers names W&B, but no run is active. Call wandb.init() before the window.")
         return run
 
@@ -76,7 +85,8 @@ class Trackers:
         if hasattr(target, "define_metric"):
             loggers = [*self._loggers, *(self._named or ())]
             through_logger = any(_is_wandb_logger(each) and each.experiment is target for each in loggers)
-            return WandbTracker(target, self._prefix, through_logger, self._warner)
+            free = through_logger or (self.in_server and Rows.of(target).has_only_ours())
+            return WandbTracker(target, self._prefix, free, self._warner)
         return LoggerTracker(target, self._prefix) if hasattr(target, "log_metrics") else target
 
 

@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
+from msgspec.structs import asdict
+
 from stepsight.summary import Summary
+
+_MOST_PHASES = 20
+_SERVING = (
+    "calls",
+    "calls_per_s",
+    "concurrency",
+    "unprofiled_p50_ms",
+    "gpu_ms_per_call",
+    "h2d_bytes_per_call",
+    "d2h_bytes_per_call",
+    "shared_gpu_ms",
+)
 
 
 def scalars(summary: Summary, prefix: str) -> dict[str, float]:
@@ -20,10 +35,18 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
         "tensor_unknown_time_pct": tensor.unknown_time_pct,
         "tensor_active_pct": tensor.active_pct,
         "copy_overhead_pct": copies.overhead_pct,
-        "copy_exposed_ms": summary.per_step(copies.exposed_ms) if steps.count else None,
+        "copy_exposed_ms": summary.per_step(copies.exposed_ms) if summary.unit else None,
         "ncu_coverage_pct": summary.ncu and summary.ncu.coverage_pct,
         "h2d_gb_per_s": copies.h2d.gb_per_s,
     }
+    if serving := summary.serving:
+        for name, times in (("latency", serving.latency), ("first_chunk", serving.first_chunk)):
+            figures |= {f"{name}_{key}": value for key, value in asdict(times).items()}
+        figures |= {name: getattr(serving, name) for name in _SERVING}
+        figures |= {f"{name}_calls": getattr(serving, name) for name in ("failed", "cancelled", "unfinished")}
+        for name, phase in list(serving.phases.items())[:_MOST_PHASES]:
+            key = re.sub(r"[^\w-]", "_", name)
+            figures |= {f"phases/{key}_host_ms": phase.host_ms, f"phases/{key}_gpu_ms": phase.gpu_ms}
     return {f"{prefix}/{key}": value for key, value in figures.items() if value is not None}
 
 

@@ -66,7 +66,7 @@ class WandbTracker:
 
 
 def _kernel_table(summary: Summary) -> dict[str, Any]:
-    unit = "_per_step" if summary.steps.count else ""
+    unit = f"_per_{summary.unit}" if summary.unit else ""
     columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct", "name"]
     data = [
         [

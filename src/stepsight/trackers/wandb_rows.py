@@ -41,6 +41,7 @@ class Rows:
         self._run, self._pid = run, os.getpid()
         self._waiting: deque[dict[str, Any]] = deque()
         self._riding_at: int | None = None
+        self._commits = 0
         self._our_axis: Any = None
         self._their_axis: Any = None
         self.background = Background()
@@ -59,6 +60,9 @@ class Rows:
                 row = {key: value for key, value in row.items() if key != AXIS}
             self._our_axis = row.get(AXIS, self._our_axis)
             self._run.log(row, commit=False)
+
+    def has_only_ours(self) -> bool:
+        return bool(self._run.step <= self._commits)
 
     def settle(self) -> bool:
         """Wait for windows that are still being logged, and say whether they all were."""
@@ -87,6 +91,7 @@ class Rows:
     def _commit(self, row: dict[str, Any]) -> None:
         latest = self._users_axis()
         self._our_axis = row.get(AXIS, self._our_axis)
+        self._commits += 1
         self._run.log(row)
         # A row without the field inherits its last value, and the run's summary shows that value. Put the user's back.
         if latest is not None and latest != row.get(AXIS, latest):

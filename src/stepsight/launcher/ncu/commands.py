@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from stepsight.capture.ncu import DEFAULT_LAUNCHES
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import metrics
 from stepsight.settings import Selection
 from stepsight.tools import known_options, nsys_path
 
-DEFAULT_LAUNCHES = 50
 DEFAULT_LAUNCHES_WITH_SOURCE = 5
 NEEDED_SECTIONS = ("SpeedOfLight", "LaunchStats", "Occupancy")
 DEEP_SECTIONS = ("MemoryWorkloadAnalysis", "SchedulerStats", "WarpStateStats")

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.capture.ncu import REPORT_FILE
-from stepsight.ending import forget_ended_ranks
+from stepsight.ending import END_NOW, forget_ended_ranks
 from stepsight.launcher import processes
 from stepsight.launcher.job import (
-    END_NOW,
     Ending,
     Job,
     NotLaunched,

@@ -15,6 +15,7 @@ MAX_FILES = 500
 _MAX_BYTES = 2**20
 _MARKERS = {"stepsight", "lightning", "pytorch_lightning"}
 _IMPORT = re.compile(r"(?m)(?:^|[;:'\"])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|[\w., \t]+)")
+_APPLICATION = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?")  # As uvicorn and gunicorn take it.
 
 
 def marks_steps(program: str, command: list[str]) -> bool:
@@ -73,10 +74,17 @@ def _files_named(words: list[str]) -> Iterator[Path]:
             if before == "-m":
                 for module in (word, f"{word}.__main__"):
                     yield from _module_files(module, Path("-m"), [Path.cwd()], installed=True)
+            elif target := _APPLICATION.fullmatch(word):
+                yield from _module_files(target[1], Path("-m"), _application_folders(words), installed=True)
             elif word.endswith((".py", ".sh")):
                 yield from filter(Path.is_file, [Path(word)])
             elif not before and (program := shutil.which(word)):
                 yield Path(program)
+
+
+def _application_folders(words: list[str]) -> list[Path]:
+    options = "\0".join(words)
+    return [Path.cwd(), *map(Path, re.findall(r"--(?:app-dir|chdir|pythonpath)[=\0]([^\0]+)", options))]
 
 
 def _imports(text: str) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Steps that overlap: the calls of a server's handlers."""

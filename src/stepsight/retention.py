@@ -1,0 +1,39 @@
+"""The cap on disk use. Only raw captures that stepsight recorded are removed, the oldest first."""
+
+from __future__ import annotations
+
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from stepsight.summary import SUMMARY_FILE
+
+_WINDOW_FOLDER = re.compile(r"\d{8}-\d{6}-([a-z]+-)?(step\d{6,}|pid\d+|ncu)(-\d+)?")
+_RAW_FILES = ("capture.pt.trace.json", "capture.nsys-rep", "capture.sqlite", "capture.ncu-rep", "host.trace.json")
+_UNFINISHED_S = 3600  # A capture with no summary may be in use, by this job or another, until it is this old.
+
+
+def make_room(newest: Path, max_gb: float) -> int:
+    """Bring the raw captures in the folders beside `newest` under the cap, and say how many were removed."""
+    captures = sorted(_raw_captures(newest.parent))
+    excess, removed = sum(size for _, size, _ in captures) - max_gb * 1e9, 0
+    for written, size, file in captures:
+        finished = file.with_name(SUMMARY_FILE).exists() or time.time() - written > _UNFINISHED_S
+        if excess > 0 and finished and file.parent != newest:
+            with suppress(OSError):
+                file.unlink(missing_ok=True)  # Another worker may be making room too.
+                excess -= size
+                removed += 1
+    return removed
+
+
+def _raw_captures(out_dir: Path) -> Iterator[tuple[float, int, Path]]:
+    for folder in out_dir.iterdir():
+        if _WINDOW_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
+            for name in _RAW_FILES:
+                with suppress(OSError):
+                    if stat.S_ISREG((found := (folder / name).lstat()).st_mode):
+                        yield found.st_mtime, found.st_size, folder / name

@@ -1,0 +1,23 @@
+"""Linux's abstract sockets. They have no port and leave no file, but any user can connect to one."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+
+
+def bound(name: str) -> socket.socket:
+    server = socket.socket(socket.AF_UNIX)
+    try:
+        server.bind("\0" + name)
+        server.listen()
+    except OSError:
+        server.close()
+        raise
+    return server
+
+
+def is_own(link: socket.socket) -> bool:
+    """Whether the other end belongs to this process's user."""
+    return bool(struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid())

@@ -1,0 +1,76 @@
+"""The process that owns a server's W&B run. It reads a line for each window, and then finishes the run."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from stepsight.errors import StepsightError
+from stepsight.messages import Warner, say
+from stepsight.summary import SUMMARY_FILE, Summary, window_files
+from stepsight.trackers.wandb import WandbTracker
+
+_ANALYSIS_WAIT_S = 200
+_FINISH_WAIT_S = 600
+
+
+def log_windows() -> None:
+    warner, run = Warner(), None
+    for line in sys.stdin:
+        folder, analysis, upload_raw = json.loads(line)
+        if _await_summary(file := Path(folder, SUMMARY_FILE), analysis):
+            with warner.attempt("log a window to W&B; `stepsight summarize --wandb` can do it later"):
+                run = run or _start_run()
+                summary = Summary.load(file)
+                files = window_files(summary, file.parent, upload_raw)
+                WandbTracker(run, "stepsight", True, warner).log_now(summary, files)
+    if run is not None:
+        if hasattr(signal, "alarm"):
+            signal.alarm(_FINISH_WAIT_S)
+        with warner.attempt("finish the W&B run"):
+            run.finish()
+
+
+def _await_summary(file: Path, analysis: int) -> bool:
+    deadline = time.monotonic() + _ANALYSIS_WAIT_S
+    with suppress(psutil.Error):
+        worker = psutil.Process(analysis)
+        while not file.exists() and worker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.1)
+    return file.exists()
+
+
+def _start_run() -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise StepsightError('trackers=["wandb"] needs the wandb package: pip install wandb') from None
+    settings = wandb.Settings(  # These would describe this process, and not the server.
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_save_requirements=False,
+        disable_git=True,
+        save_code=False,
+        console="off",
+        silent=True,
+    )
+    project = wandb.setup().settings.project or "stepsight"
+    run = wandb.init(project=project, job_type=os.environ.get("WANDB_JOB_TYPE", "serve"), settings=settings)
+    if not run.disabled:
+        say(f"logging to W&B run {run.name}, in group {run.group}: {Path(run.dir).parent if run.offline else run.url}")
+    return run
+
+
+if __name__ == "__main__":
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # A service manager signals every process, and the server's end follows.
+    log_windows()
