@@ -423,6 +423,15 @@ def test_the_jobs_own_torch_profiler_takes_over():
     assert "the job started a torch profiler of its own" in " ".join(result(profiled).notes)
 
 
+def test_a_torch_without_the_known_symbols_still_records(monkeypatch):
+    monkeypatch.setattr("stepsight.capture.kineto._SYMBOLS", ["absent"] * 5)
+    profiled = start(count=1)
+    profiled(plain)(1)
+    summary = result(profiled)
+    assert summary.steps.count == 1
+    assert "held the GIL" in summary.notes[0]
+
+
 def test_an_unwritable_folder_warns_once_and_calls_go_on(capfd):
     Path("file").touch()
     handler = stepsight.profiled(skip=0, count=1, every=2, out_dir="file/out", trackers=[])(plain)

@@ -185,7 +185,7 @@ def test_an_open_window_is_kept_when_the_process_ends(ending, status):
 
 def test_too_few_calls_are_explained():
     said = run(PYTHON, "-c", "import stepsight; stepsight.profiled(skip=5)(print)()").stderr
-    assert "ended after 1 calls" in said
+    assert "ended after call 0" in said
 
 
 def test_windows_join_the_servers_own_run_without_waiting_for_its_rows():

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stepsight.summary import SUMMARY_FILE
+from stepsight.errors import StepsightError
+from stepsight.summary import SUMMARY_FILE, Summary
 
 _WINDOW_FOLDER = re.compile(r"\d{8}-\d{6}-([a-z]+-)?(step\d{6,}|pid\d+|ncu)(-\d+)?")
 _RAW_FILES = ("capture.pt.trace.json", "capture.nsys-rep", "capture.sqlite", "capture.ncu-rep", "host.trace.json")
@@ -34,6 +35,11 @@ def _raw_captures(out_dir: Path) -> Iterator[tuple[float, int, Path]]:
     for folder in out_dir.iterdir():
         if _WINDOW_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
             for name in _RAW_FILES:
-                with suppress(OSError):
-                    if stat.S_ISREG((found := (folder / name).lstat()).st_mode):
+                with suppress(OSError, StepsightError):
+                    if stat.S_ISREG((found := (folder / name).lstat()).st_mode) and _is_ours(folder / name):
                         yield found.st_mtime, found.st_size, folder / name
+
+
+def _is_ours(file: Path) -> bool:
+    """`nsys stats` leaves an export of that name too."""
+    return file.suffix != ".sqlite" or Summary.load(file.with_name(SUMMARY_FILE)).source.file == file.name

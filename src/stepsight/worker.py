@@ -35,7 +35,7 @@ def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
     if (cap := json.loads(os.environ.get(CAP_VARIABLE, "null"))) is not None:
         with suppress(OSError):
             if removed := make_room(capture.parent, cap):
-                summary.notes.append(f"{removed} older raw captures were removed, to stay under max_disk_gb={cap:g}.")
+                summary.notes.append(f"Older raw captures were removed to stay under max_disk_gb={cap:g}: {removed}.")
     summary.save(capture.parent)
 
 

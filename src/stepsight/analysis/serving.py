@@ -37,7 +37,7 @@ def serving_figures(scope: Scope, calls: Calls, phases: dict[str, Phase], has_gp
         handlers={str(name): _handler(own) for name, own in counted.groupby("handler")},
     )
     if whole.failed or whole.cancelled:
-        notes.append(f"{whole.failed} calls failed and {whole.cancelled} were cancelled. Latency leaves them out.")
+        notes.append(f"Latency leaves out calls that failed ({whole.failed}) or were cancelled ({whole.cancelled}).")
     if whole.first_chunk.p50_ms is None:
         notes.append("No call streamed a chunk, so there is no time to first chunk.")
     if figures.unprofiled_p50_ms is None:

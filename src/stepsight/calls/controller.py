@@ -100,7 +100,7 @@ class Controller:
             self._sigterm.remove()
         if for_good and self._owes_explanation and (calls := self.board.next_number()):
             self.warner.warn(
-                f"nothing was recorded: the process ended after {calls} calls. They count from skip="
+                f"nothing was recorded: the process ended after call {calls - 1}. Calls count from skip="
                 f"{self._settings.skip} on, once recording has started. For a loop, use stepsight.Profiler."
             )
 
@@ -201,8 +201,9 @@ class Controller:
                 self._close_window(f"the time limit of {limit_s:g} s passed", may_try_again=True)
         if self._window is None and self._wanted(self._reached):
             self._open_window()
-        if self._window is None and self._results.deliver():
-            del self._results.summaries[:-KEPT_SUMMARIES]
+        if self._window is None:
+            self._results.deliver()
+        del self._results.summaries[:-KEPT_SUMMARIES]
 
     def _obey(self, order: _Order) -> None:
         if self._window is not None:
