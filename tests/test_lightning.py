@@ -48,6 +48,19 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(torch.ones(4, 4, 8))
 
 
+def test_arm_before_and_during_fit():
+    callback = StepsightCallback(skip=None, count=2)
+
+    class Arming(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            if index == 4:
+                callback.arm()
+
+    callback.arm()
+    trainer(pl, callback, Arming(), limit_val_batches=0).fit(Tiny(), loader(8))
+    assert spans() == [(0, 2), (5, 2)]
+
+
 @both_packages
 @pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
 def test_every_stage_of_both_packages(package, stage):

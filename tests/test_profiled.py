@@ -21,17 +21,17 @@ from stepsight import StepsightError
 from stepsight.calls.call import Board
 
 
-@pytest.fixture(params=["quiet", "watched", "recorded"])
-def profiled(request):
+@pytest.fixture(params=["quiet", "attended", "recorded"])
+def profiled(request, monkeypatch):
     """A call takes another path in each of these states."""
     decorator = stepsight.profiled(skip=None, count=10**6, out_dir="stepsight-out", trackers=[])
     warm_up = decorator(lambda: None)
     if request.param == "quiet":
         warm_up()
         wait_for(lambda: Board.current.quiet_until)
-        for _ in range(25):
-            warm_up()
-    elif request.param == "recorded":
+    elif request.param == "attended":
+        monkeypatch.setattr("stepsight.calls.controller.Controller._choose_quiet_calls", lambda self: None)
+    else:
         decorator.arm()
         wait_for(lambda: Board.current.ended is not None)
     yield decorator

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from servers import serving, uvicorn
 from support import EXAMPLES, JOBS, PYTHON, STEPSIGHT, OfflineRun, offline_runs, run, script, wait_for, windows
+from wandb_server import WandbServer
 
 WEB_APP = uvicorn("web_app:app", JOBS)
 PATHS = ("/sync", "/async", "/stream", "/async-stream", "/decorated-stream")
@@ -183,6 +184,20 @@ def test_an_open_window_is_kept_when_the_process_ends(ending, status):
     assert [each["steps"]["count"] for each in windows()] == [3]
 
 
+def test_a_forked_worker_takes_a_trigger_before_its_first_call():
+    job = """
+        import os, subprocess, sys, time, stepsight
+        handler = stepsight.profiled(skip=None, count=2)(lambda: time.sleep(0.01))
+        if worker := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]))
+        subprocess.run([sys.executable, "-m", "stepsight", "trigger", str(os.getpid())], check=True)
+        while not handler.summaries:
+            handler()
+    """
+    asked = run(PYTHON, script(job), timeout=90).stdout
+    assert f"process {windows()[0]['serving']['pid']} " in asked
+
+
 def test_too_few_calls_are_explained():
     said = run(PYTHON, "-c", "import stepsight; stepsight.profiled(skip=5)(print)()").stderr
     assert "ended after call 0" in said
@@ -205,6 +220,17 @@ def test_windows_join_the_servers_own_run_without_waiting_for_its_rows():
     """
     run(PYTHON, script(job))
     assert len(OfflineRun().rows("stepsight/latency_p95_ms")) == len(windows()) >= 2
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+def test_the_run_that_is_started_online(has_key):
+    job = "import stepsight, time; f = stepsight.profiled(skip=1, count=2, trackers=['wandb'])(time.sleep)"
+    with WandbServer(state="running") as server:
+        env = {name: value for name, value in server.environment.items() if has_key or name != "WANDB_API_KEY"}
+        done = run(PYTHON, "-c", f"{job}; [f(0.1) for _ in range(9)]", env=env)
+    assert [row["stepsight/calls"] for row in server.streamed("wandb-history.jsonl")] == [2] * has_key
+    assert ("could not log a window to W&B" in done.stderr) != has_key
+    assert len(windows()) == 1
 
 
 def test_a_cpp_exception_in_torchs_profiler_does_not_end_the_process():
@@ -233,6 +259,28 @@ def test_the_text_example():
     assert (served["calls"], set(served["phases"])) == (16, {"prefill", "decode"})
     assert served["first_chunk"]["p50_ms"] < served["latency"]["p50_ms"]
     assert wandb_run.rows("stepsight/calls")[0]["stepsight/latency_p50_ms"] == served["latency"]["p50_ms"]
+
+
+def test_a_streaming_litserve_worker_keeps_its_open_window_at_shutdown():
+    job = """
+        import sys, litserve, stepsight
+
+        class Counter(litserve.LitAPI):
+            @stepsight.profiled(skip=0, count=500)
+            def predict(self, request):
+                yield from range(3)
+
+            def encode_response(self, numbers):
+                yield from map(str, numbers)
+
+        if __name__ == "__main__":
+            server = litserve.LitServer(Counter(stream=True))
+            server.run(host="127.0.0.1", port=int(sys.argv[-1]), generate_client_file=False)
+    """
+    with serving(PYTHON, script(job), ready="/health", stop=signal.SIGINT) as server:
+        assert {server.get("/predict", {"n": 1}) for _ in range(20)} == {"012"}
+    wait_for(windows)
+    assert windows()[0]["serving"]["first_chunk"]["p50_ms"] > 0
 
 
 def test_the_litserve_example():

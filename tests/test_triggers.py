@@ -78,13 +78,13 @@ def test_the_command_reaches_a_job_through_its_parent(job):
     for count in (1, 2):
         assert "Asked process" in run(*STEPSIGHT, "trigger", job.pid).stdout
         wait_for(lambda count=count: len(windows()) == count)
-    assert all("`stepsight trigger` asked" in each["notes"][0] for each in windows())
+    assert all("`stepsight trigger` asked" in str(each["notes"]) for each in windows())
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user")
 def test_another_user_cannot_trigger(job):
-    stranger = "import os, psutil, stepsight.inbox, stepsight.cli as cli; os.setuid(65534); cli.main()"
-    assert "another user's" in run(PYTHON, "-c", stranger, "trigger", job.pid, status=2).stderr
+    imports = "import os, psutil, stepsight.inbox; from stepsight.cli.trigger import trigger"
+    assert "another user's" in run(PYTHON, "-c", f"{imports}; os.setuid(65534); trigger({job.pid})", status=1).stderr
     time.sleep(1)  # The stranger did connect, and the job has had time to look.
     assert not Path("stepsight-out").exists()
 

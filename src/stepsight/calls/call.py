@@ -28,8 +28,9 @@ class Board:
     context: ClassVar[ContextVar[int | None]] = ContextVar("stepsight_call", default=None)  # The call's number.
 
     def __init__(self, attend: Callable[[int, bool], None]) -> None:
-        self.attend = attend  # Given a watched call's number: with True as it begins, and with False as it ends.
-        self.quiet_from = self.quiet_until = 0  # Calls outside these are watched: timed, and attended to.
+        self.attend = attend  # Given a call's number: with True as it begins, and with False as it ends.
+        self.attend_from = 0  # The first call for which that is needed.
+        self.quiet_until = 0  # Calls before this one need no attention, no marks and no NVTX range.
         self.numbers = itertools.count()
         self.open: set[int] = set()
         self.busy: list[int] = []  # A thread stands here once for each slice that it is in.
@@ -68,23 +69,24 @@ class Call:
 
     __slots__ = ("_began", "_handler", "_range", "board", "number", "owned", "streaming")
 
-    def __init__(self, board: Board, number: int, owned: bool = True) -> None:
+    def __init__(
+        self, board: Board, number: int, owned: bool = True, handler: str = "", began: float | None = None
+    ) -> None:
         self.board, self.number, self.owned = board, number, owned
         self.streaming = not owned
-        self._began: float | None = None
+        self._handler, self._began = handler, began
         self._range = None
 
     def begin(self, handler: str) -> Call:
         board, number = self.board, self.number
-        watched = not board.quiet_from <= number < board.quiet_until
-        if watched:
+        if number >= board.attend_from:
             board.attend(number, True)
         board.open.add(number)  # Before `ended` is read, so that a window sees the call in one way or the other.
         if (nvtx := board.nvtx) is not None:
             self._range = nvtx.start_range(nvtx.get_event_attributes(markers.STEP, None, None, number))
         if board.ended is not None:
             _mark(f"{markers.CALL} {handler}", number)
-        elif watched:
+        else:
             self._handler, self._began = handler, perf_counter()
         return self
 
@@ -106,7 +108,7 @@ class Call:
             board.durations.append((self._handler, perf_counter() - self._began))
         if self._range is not None:
             board.nvtx.end_range(self._range)
-        if number >= board.quiet_until:
+        if number >= board.attend_from:
             board.attend(number, False)
 
     def fail(self, error: BaseException) -> None:

@@ -31,7 +31,6 @@ from stepsight.window import Schedule
 LONE_CALL_WAIT_S = 0.1
 KEPT_SUMMARIES = 20
 _PACE_BLOCK = 20
-_WATCHED_CALLS = 20
 _BASELINE_CALLS = 200
 _TICK_S, _RECORDING_TICK_S = 0.2, 0.01
 _STOP_WAIT_S = 120
@@ -83,7 +82,7 @@ class Controller:
 
     def arm(self) -> None:
         self.triggers.arm()
-        self.board.quiet_until = 0
+        self.board.quiet_until = self.board.attend_from = 0
         self._attend(self.board.next_number() - 1, False)
 
     def close(self, patience_s: float = ANALYSIS_TIMEOUT_S, for_good: bool = False) -> None:
@@ -185,10 +184,10 @@ class Controller:
             self._choose_quiet_calls()
 
     def _choose_quiet_calls(self) -> None:
-        """A few calls after each tick are watched, which times a sample of them. So are those near a window."""
-        busy = self._window is not None or self.triggers.reason is not None
-        self.board.quiet_from = self.board.next_number() + _WATCHED_CALLS
-        self.board.quiet_until = 0 if busy else self._next_due() - 1
+        """Only a call on the main thread can put the SIGTERM handler in, or take it out again."""
+        busy = self._window or self.triggers.reason or self._sigterm.installed
+        self.board.attend_from = 0 if busy else self._next_due() - 1
+        self.board.quiet_until = self.board.attend_from if self.board.nvtx is None else 0
 
     def _tick(self) -> None:
         self._take_durations()

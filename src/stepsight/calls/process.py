@@ -37,16 +37,16 @@ def configure(settings: Settings, chosen: bool) -> None:
             previous.retire()
             _retired[:] = [each for each in (*_retired, previous) if not each.finished]
         _settings, _chosen = settings, chosen
-        controller = _start_afresh(settings)
-        controller.triggers.listen(controller.warner)
+        _start_afresh(settings, listen=True)
 
 
-def _start_afresh(settings: Settings) -> Controller:
+def _start_afresh(settings: Settings, listen: bool) -> None:
     global _controller
     summaries.clear()
     _controller = Controller(settings, summaries, _own_run, _close_at_exit)
     Board.current = _controller.board
-    return _controller
+    if listen:  # Or else from the first call on.
+        _controller.triggers.listen(_controller.warner)
 
 
 def arm() -> None:
@@ -78,14 +78,14 @@ def _close_at_exit() -> None:
 
 
 def _leave_to_parent() -> None:
-    """A forked worker gets a capture of its own, which starts its thread and takes triggers from its first call."""
+    """A forked worker gets a capture of its own. A parent that has made no calls is taken to be a server's."""
     global _lock
     _lock = threading.RLock()
     _retired.clear()
     _own_run.let_go()
     if _controller is not None and _settings is not None:
         _controller.stand_aside()
-        _start_afresh(_settings)
+        _start_afresh(_settings, listen=not _controller.board.next_number())
 
 
 if hasattr(os, "register_at_fork"):

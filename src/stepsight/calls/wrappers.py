@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import threading
+import time
 import types
 from collections.abc import Generator
 from typing import Any
@@ -38,7 +39,7 @@ def wrap(function: Function, name: str) -> Function:
 
 def _plain(function: Function, name: str) -> Function:
     boards, make_call, in_full, follow, whole = Board, Call, _call_in_full, streams.follow, streams.whole_types
-    take, kind_of, thread_id = next, type, threading.get_ident
+    take, kind_of, thread_id, clock = next, type, threading.get_ident, time.perf_counter
     compiling = getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_dynamo_compiling", bool)
 
     def profiled(*args: Any, **kwargs: Any) -> Any:
@@ -49,11 +50,11 @@ def _plain(function: Function, name: str) -> Function:
         if (number := context.get()) in opened:
             return in_full(make_call(board, number, False), function, args, kwargs)
         number = take(board.numbers)
-        if not board.quiet_from <= number < board.quiet_until or board.nvtx is not None:
+        if number >= board.quiet_until:
             return in_full(make_call(board, number).begin(name), function, args, kwargs)
         opened.add(number)
         busy.append(thread := thread_id())
-        token = context.set(number)
+        token, began = context.set(number), clock()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -64,9 +65,10 @@ def _plain(function: Function, name: str) -> Function:
             context.reset(token)
             busy.remove(thread)
             opened.discard(number)
+            board.durations.append((name, clock() - began))
             return result
         board.leave(thread, token)
-        return follow(make_call(board, number), result)
+        return follow(make_call(board, number, True, name, began), result)
 
     return profiled
 
@@ -85,20 +87,22 @@ def _call_in_full(call: Call, function: Function, args: Any, kwargs: Any) -> Any
 
 def _coroutine(function: Function, name: str) -> Function:
     boards, make_call, in_full, follow, whole = Board, Call, _await_in_full, streams.follow, streams.whole_types
-    take, kind_of, resume_quietly = next, type, _resume_quietly
+    take, kind_of, resume_quietly, clock = next, type, _resume_quietly, time.perf_counter
+    native = inspect.isfunction(function) and function.__code__.co_flags & inspect.CO_COROUTINE
+    start = function if native else lambda *args, **kwargs: function(*args, **kwargs).__await__()
 
     async def profiled(*args: Any, **kwargs: Any) -> Any:
         board = boards.current
         context, opened = boards.context, board.open
         if (number := context.get()) in opened:
-            return await in_full(make_call(board, number, False), function, args, kwargs)
+            return await in_full(make_call(board, number, False), start, args, kwargs)
         number = take(board.numbers)
-        if not board.quiet_from <= number < board.quiet_until or board.nvtx is not None:
-            return await in_full(make_call(board, number).begin(name), function, args, kwargs)
+        if number >= board.quiet_until:
+            return await in_full(make_call(board, number).begin(name), start, args, kwargs)
         opened.add(number)
-        token = context.set(number)
+        token, began = context.set(number), clock()
         try:
-            result = await resume_quietly(board, number, function(*args, **kwargs).__await__())
+            result = await resume_quietly(board, number, start(*args, **kwargs))
         except BaseException as error:
             make_call(board, number).fail(error)
             raise
@@ -109,15 +113,16 @@ def _coroutine(function: Function, name: str) -> Function:
                 pass
         if board.ended is None and kind_of(result) in whole:
             opened.discard(number)
+            board.durations.append((name, clock() - began))
             return result
-        return follow(make_call(board, number), result)
+        return follow(make_call(board, number, True, name, began), result)
 
     return profiled
 
 
-async def _await_in_full(call: Call, function: Function, args: Any, kwargs: Any) -> Any:
+async def _await_in_full(call: Call, start: Function, args: Any, kwargs: Any) -> Any:
     try:
-        inner = function(*args, **kwargs).__await__()
+        inner = start(*args, **kwargs)
     except BaseException as error:
         call.fail(error)
         raise

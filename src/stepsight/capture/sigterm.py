@@ -20,13 +20,17 @@ class SigtermGuard:
         self.received = False
         self._deadline: threading.Timer | None = None
 
+    @property
+    def installed(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._handle
+
     def install(self) -> None:
         # A container's first process is not ended by a default SIGTERM, and that must not change.
         if self._pid != 1 and _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
 
     def remove(self) -> None:
-        if self._deadline is None and _on_main_thread() and signal.getsignal(signal.SIGTERM) == self._handle:
+        if self._deadline is None and _on_main_thread() and self.installed:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def finish(self) -> None:
