@@ -1,6 +1,6 @@
 """What a window costs a live server: `python benchmarks/serving.py [TOOL...]`, on a GPU.
 
-For each tool it starts examples/serve_text.py under `stepsight run`, keeps 8 clients streaming 16 tokens each, and
+For each tool it starts examples/serve_text.py under `stepsight run`, keeps CLIENTS (8) streaming 16 tokens each, and
 sends `stepsight trigger`. The time from the trigger until the summary is logged is compared with the 10 s before it.
 """
 
@@ -20,7 +20,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-CLIENTS, WARM_UP_S, BASELINE_S, AFTER_S, PATIENCE_S = 8, 4, 10, 5, 200
+CLIENTS = int(os.environ.get("CLIENTS", 8))
+WARM_UP_S, BASELINE_S, AFTER_S, PATIENCE_S = 4, 10, 5, 200
 BEAT_S = 0.002
 STEPSIGHT = (sys.executable, "-m", "stepsight")
 Sample = tuple[float, float]  # When something began, and how long it took.

@@ -462,4 +462,5 @@ def test_calls_that_turn_slow_open_one_window_in_a_cool_down():
     handler.close()
     (summary,) = handler.summaries
     assert 130 < summary.steps.first < 180
+    assert summary.serving.unprofiled_p50_ms > 25
     assert "calls of <lambda> slowed from" in " ".join(summary.notes)

@@ -245,7 +245,7 @@ class Engine:
         give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
         backend = choose_backend(self._settings.selection, self._torch_reserved, give_way, self.warner)
         device.synchronize()
-        by_host = self._baseline.recent_ms(len(window)) if reason else None
+        by_host = self._baseline.recent_ms(_PACE_BLOCK if self.triggers.pace_changed else None) if reason else None
         fresh = self._baseline.take_ms()
         fresh = by_host or fresh
         self._baseline_ms = fresh or self._baseline_ms

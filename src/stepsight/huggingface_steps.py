@@ -12,35 +12,24 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from stepsight.engine import Engine
+from stepsight.taps import Tap
 
 _Around = Callable[[], AbstractContextManager[None]]
 
 
-class _Tap:
+class _Tap(Tap):
     def __init__(self, owner: Any, name: str, around: _Around, on_error: Callable[[BaseException], None]) -> None:
-        self._original = getattr(owner, name)
-        functools.update_wrapper(self, self._original, updated=())  # The Trainer reads some signatures.
-        self._owner, self._name, self._around, self._on_error = owner, name, around, on_error
-        self._was_own = name in vars(owner)
-        setattr(owner, name, self)
+        super().__init__(owner, name)
+        functools.update_wrapper(self, self.original, updated=())  # The Trainer reads some signatures.
+        self._around, self._on_error = around, on_error
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             with self._around():
-                return self._original(*args, **kwargs)
+                return self.original(*args, **kwargs)
         except BaseException as error:
             self._on_error(error)
             raise
-
-    def remove(self) -> None:
-        if self._was_own:
-            setattr(self._owner, self._name, self._original)
-        else:
-            delattr(self._owner, self._name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the Trainer, as a spawned loader process may get, carries no tap."""
-        return functools.partial, (self._original,)
 
 
 class TrainerSteps:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from stepsight.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.capture import ranges
 from stepsight.classes import is_a
 from stepsight.ending import WindowDone
 from stepsight.engine import Engine
 from stepsight.lightning_trial import write_no_checkpoints
-from stepsight.messages import Warner
-from stepsight.settings import DEFAULT_OUT_DIR, DEFAULTS, disabled, front_end_settings, launch_details
-from stepsight.summary import Summary
+from stepsight.settings import DEFAULT_OUT_DIR, disabled, launch_details
 
 
 def _callback_bases() -> list[type]:
@@ -32,7 +29,7 @@ def _callback_bases() -> list[type]:
     return list(dict.fromkeys(bases))
 
 
-class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
+class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     """Records the batches `skip` to `skip + count - 1` of fit, validate, test or predict, and logs their summary.
 
     The arguments are those of `stepsight.Profiler`. By default the results go to the Trainer's loggers and to any
@@ -42,46 +39,16 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
         summaries: The windows summarized so far in this process.
     """
 
-    def __init__(
-        self,
-        skip: int | None = 20,
-        count: int = 5,
-        *,
-        every: int | None = None,
-        out_dir: str | os.PathLike[str] | None = None,
-        trackers: Iterable[Any] | None = None,
-        tool: str | None = None,
-        upload_raw: bool = False,
-        launch_skip: int | None = None,
-        launch_count: int | None = None,
-        kernel: str | None = None,
-        slow_factor: float | None = None,
-        cooldown_s: float = DEFAULTS.cooldown_s,
-        max_disk_gb: float | None = DEFAULTS.max_disk_gb,
-    ) -> None:
-        self._settings = front_end_settings(locals())
-        self._armed = False
-        self.summaries: list[Summary] = []
-        self._warner = Warner()
-        self._has_fitted = False
-        self._engine: Engine | None = None
-        self._steps: Any = None
-        self._validation: ranges.Range | None = None
+    _has_fitted = False
+    _validation: ranges.Range | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_steps": None, "_validation": None}
+        return {**super().__getstate__(), "_validation": None}
 
     @property
     def state_key(self) -> str:
         # To one package the other's `state_dict` looks like an override, and such callbacks need distinct keys.
         return f"{type(self).__qualname__}[{self._settings.skip}+{self._settings.count}]"
-
-    def arm(self) -> None:
-        """Start a window at the next batch. It can be called from any thread."""
-        if (engine := self._engine) is None:
-            self._armed = True
-        else:
-            engine.triggers.arm()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._start(trainer, "fit")
@@ -152,11 +119,7 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
                 key_prefix=f"stepsight/{stage}" if self._has_fitted and stage != "fit" else "stepsight",
                 torch_reserved=is_a(trainer.profiler, "PyTorchProfiler"),
             )
-            engine.results.summaries = self.summaries
-            self._steps, self._engine = LightningSteps(trainer, stage, engine, self), engine
-            if self._armed:
-                self._armed = False
-                self.arm()
+            self._attach(engine, LightningSteps(trainer, stage, engine, self))
             batches = trainer.accumulate_grad_batches
             if stage == "fit" and settings.count % batches and trainer.is_global_zero:
                 self._warner.warn(
@@ -169,7 +132,7 @@ class StepsightCallback(*_callback_bases()):  # type: ignore[misc]
         own = [each for each in trainer.callbacks if isinstance(each, StepsightCallback)]
         chosen = [each for each in own if not isinstance(each, LauncherCallback)]
         if self in chosen[1:]:
-            self._warner.warn("only a Trainer's first StepsightCallback is used. For more windows, set every.")
+            self._warner.warn(ONLY_THE_FIRST)
         return self in (chosen or own)[:1]
 
     def _end_validation(self) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from stepsight.engine import Engine
 from stepsight.messages import Warner
+from stepsight.taps import Tap
 
 # For each stage: its fetch, its step, and the word in its batch hooks.
 _STAGES = {
@@ -27,20 +28,18 @@ _MODULE = "[LightningModule]"
 _Handlers = dict[str, tuple[str | tuple[str, ...], Callable[[], None]]]
 
 
-class _Tap:
+class _Tap(Tap):
     """Stands in for one method of the Trainer's profiler. Actions are named `[Source]Class.name`."""
 
     def __init__(self, profiler: Any, method: str, handlers: _Handlers, warner: Warner) -> None:
-        self._profiler, self._method, self._handlers, self._warner = profiler, method, handlers, warner
-        self._original = getattr(profiler, method)
-        self._was_own = method in vars(profiler)
+        self._handlers, self._warner = handlers, warner
         self._names = tuple(handlers)
         # Under manual optimization, hooks fire inside a compiled training_step.
         self._handle_uncompiled = torch.compiler.disable(self._handle)
-        setattr(profiler, method, self)
+        super().__init__(profiler, method)
 
     def __call__(self, action_name: str) -> None:
-        self._original(action_name)
+        self.original(action_name)
         if action_name.endswith(self._names):
             (self._handle_uncompiled if torch.compiler.is_compiling() else self._handle)(action_name)
 
@@ -51,16 +50,6 @@ class _Tap:
                 entry[1]()
             except Exception as error:
                 self._warner.failed("follow Lightning's loop", error)
-
-    def remove(self) -> None:
-        if self._was_own:
-            setattr(self._profiler, self._method, self._original)
-        else:
-            delattr(self._profiler, self._method)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the Trainer, as a spawned loader process may get, carries no tap."""
-        return partial, (self._original,)
 
 
 class LightningSteps:

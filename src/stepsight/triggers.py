@@ -38,6 +38,7 @@ class Triggers:
     def __init__(self, settings: Settings, block: int) -> None:
         """The pace is judged after every `block` steps."""
         self.reason: str | None = None  # Why a window is wanted, as a sentence for its notes.
+        self.pace_changed = False  # Whether that is why. Earlier steps are then no baseline for the window.
         self._settings, self._block = settings, block
         self._inbox: Inbox | None = None
         self._look_at = self._calm_until = 0.0
@@ -52,13 +53,13 @@ class Triggers:
         self._inbox = None
 
     def arm(self) -> None:
-        self.reason = "arm() asked for this window."
+        self.reason, self.pace_changed = "arm() asked for this window.", False
 
     def look(self) -> None:
         if (inbox := self._inbox) is not None and (now := time.monotonic()) >= self._look_at:
             self._look_at = now + _LOOK_EVERY_S
             if inbox.take():
-                self.reason = "`stepsight trigger` asked for this window."
+                self.reason, self.pace_changed = "`stepsight trigger` asked for this window.", False
 
     def take(self) -> str | None:
         reason, self.reason = self.reason, None
@@ -74,4 +75,5 @@ class Triggers:
             now, usual = compared
             if now > factor * usual and time.monotonic() >= self._calm_until:
                 self._calm_until = time.monotonic() + self._settings.cooldown_s
+                self.pace_changed = True
                 self.reason = f"This window opened because {what} slowed from {usual * 1e3:.2f} to {now * 1e3:.2f} ms."

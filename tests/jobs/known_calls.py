@@ -37,11 +37,7 @@ def decode():
 
 @profiled
 def threads():
-    with stepsight.annotate("prefill"):
-        prefill()
-    for _ in range(4):
-        with stepsight.annotate("decode"):
-            decode()
+    list(stream.__wrapped__())
 
 
 @profiled

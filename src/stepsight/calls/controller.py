@@ -231,8 +231,9 @@ class Controller:
             self._reason = self.triggers.take() or (self._postponed and self._postponed[1]) or None
             self._trackers.before_run_finishes(self.close)
             self._trackers.hand_over(settings.upload_raw)
-            recent = self._baseline[-max(first // 2, 1) :] if first > 1 else []  # The first half warms up.
-            baseline_ms = round(median(recent) * 1e3, 4) if recent else None
+            # The first half of the calls warm up.
+            most = _PACE_BLOCK if self._reason and self.triggers.pace_changed else first // 2
+            baseline_ms = round(median(self._baseline[-most:]) * 1e3, 4) if most and self._baseline else None
             wanted = range(first, first + settings.count)
             self._window = CallWindow(backend, wanted, self._out_dir, self.board, baseline_ms=baseline_ms)
             self._window.notes += [self._reason] if self._reason else []

@@ -56,10 +56,10 @@ class Baseline:
         self._laps.append(self._lap_began - began)
         return self._laps[-1]
 
-    def recent_ms(self, steps: int) -> float | None:
-        """For a window that came with no warning. The host keeps the GPU's pace once its queue is full."""
-        laps = list(self._laps)[-steps:]
-        return round(sum(laps) / steps * 1e3, 4) if len(self._laps) > steps else None
+    def recent_ms(self, most: int | None) -> float | None:
+        """For a window that came with no warning. Over many steps, the host can't be far ahead of the GPU's pace."""
+        steps = min(most or _KEPT_LAPS, len(self._laps) // 2)  # The first half warms up, or recovers.
+        return round(sum(list(self._laps)[-steps:]) / steps * 1e3, 4) if steps else None
 
     def pause(self) -> None:
         self._current = self._lap_began = None

@@ -16,6 +16,17 @@ from stepsight.trackers.wandb_rows import AXIS, Rows
 
 MAX_KERNEL_ROWS = 1000
 PATIENCE_S = 2
+# Settings for a process that logs on a job's behalf.
+NOTHING_ABOUT_THIS_PROCESS: dict[str, Any] = {
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "save_code": False,
+    "console": "off",
+    "silent": True,
+}
 
 _NCU_COLUMNS = (
     "verdict",

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import Warner
 from stepsight.summary import Summary
-from stepsight.trackers.wandb import WandbTracker
+from stepsight.trackers.wandb import NOTHING_ABOUT_THIS_PROCESS, WandbTracker
 
 _TIMEOUT_S = 30
 
@@ -49,14 +49,7 @@ def resume_and_log(identity: dict[str, Any], summary: Summary, files: list[Path]
         settings = wandb.Settings(
             x_primary=offline,
             x_update_finish_state=offline,  # An offline run has no state to keep, and older clients hang without this.
-            x_disable_meta=True,
-            x_disable_stats=True,
-            x_save_requirements=False,
-            disable_git=True,
-            disable_job_creation=True,
-            save_code=False,
-            console="off",
-            silent=True,
+            **NOTHING_ABOUT_THIS_PROCESS,
             init_timeout=_TIMEOUT_S,
         )
         resume: Literal["must"] | None = None if offline else "must"

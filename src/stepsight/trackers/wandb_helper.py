@@ -16,7 +16,7 @@ import psutil
 from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
-from stepsight.trackers.wandb import WandbTracker
+from stepsight.trackers.wandb import NOTHING_ABOUT_THIS_PROCESS, WandbTracker
 
 _ANALYSIS_WAIT_S = 200
 _FINISH_WAIT_S = 600
@@ -53,15 +53,7 @@ def _start_run() -> Any:
         import wandb
     except ImportError:
         raise StepsightError('trackers=["wandb"] needs the wandb package: pip install wandb') from None
-    settings = wandb.Settings(  # These would describe this process, and not the server.
-        x_disable_meta=True,
-        x_disable_stats=True,
-        x_save_requirements=False,
-        disable_git=True,
-        save_code=False,
-        console="off",
-        silent=True,
-    )
+    settings = wandb.Settings(**NOTHING_ABOUT_THIS_PROCESS)
     project = wandb.setup().settings.project or "stepsight"
     run = wandb.init(project=project, job_type=os.environ.get("WANDB_JOB_TYPE", "serve"), settings=settings)
     if not run.disabled:
