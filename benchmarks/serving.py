@@ -23,16 +23,16 @@ import psutil
 CLIENTS = int(os.environ.get("CLIENTS", 8))
 WARM_UP_S, BASELINE_S, AFTER_S, PATIENCE_S = 4, 10, 5, 200
 BEAT_S = 0.002
+EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
 STEPSIGHT = (sys.executable, "-m", "stepsight")
 Sample = tuple[float, float]  # When something began, and how long it took.
 
 
-async def serve(port: int) -> None:
+async def serve(port: int, app: str, folder: str) -> None:
     """The example, beside a task that notes how late the event loop wakes it."""
     import uvicorn
 
-    sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-    from serve_text import app
+    sys.path.insert(0, folder)
 
     async def beat() -> None:
         with open("lags", "w", buffering=1) as lags:
@@ -54,7 +54,15 @@ def between(samples: list[Sample], start: float, end: float) -> list[float]:
 async def measure(tool: str, folder: Path) -> dict[str, object]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    script = (sys.executable, str(Path(__file__).absolute()), "--serve", str(port))
+    script = (
+        sys.executable,
+        str(Path(__file__).absolute()),
+        "--serve",
+        str(port),
+        "serve_text:app",
+        "--app-dir",
+        str(EXAMPLES),
+    )
     command = (*STEPSIGHT, "run", "--tool", tool, "--skip", str(10**9), "--", *script)
     server = subprocess.Popen(command, cwd=folder, env=os.environ | {"WANDB_MODE": "offline"})
     calls: list[Sample] = []
@@ -116,9 +124,7 @@ async def measure(tool: str, folder: Path) -> dict[str, object]:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--serve"]:
-        import stepsight  # noqa: F401 - tells `stepsight run --tool ncu` that this script marks steps
-
-        asyncio.run(serve(int(sys.argv[2])))
+        asyncio.run(serve(int(sys.argv[2]), sys.argv[3], sys.argv[5]))
     else:
         for name in sys.argv[1:] or ("torch", "nsys", "ncu"):
             with tempfile.TemporaryDirectory() as scratch:

@@ -142,6 +142,32 @@ def test_ncu_is_started_by_the_window_of_a_uvicorn_app(stand_in):
     (summary,) = windows()
     assert (summary["source"]["tool"], summary["steps"]["stage"], summary["steps"]["count"]) == ("ncu", "serve", None)
     assert summary["steps"]["first"] >= 3
+    assert "can hang" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("command", "attaches"),
+    [
+        (("--", *WEB_APP), False),
+        (("--deep", "--", PYTHON, EXAMPLES / "serve_litserve.py"), False),
+        (("--", PYTHON, "-c", "from stepsight import annotate, profiled"), False),
+        (("--", PYTHON, "-c", "import stepsight; profiled = 1"), True),
+        (("--", PYTHON, EXAMPLES / "train_huggingface.py"), True),
+        (("--no-server", "--", *WEB_APP), True),
+        (("--server", "--", PYTHON, EXAMPLES / "plain_loop.py"), False),
+    ],
+)
+def test_ncu_holds_a_server_from_its_start(nsys, ncu, command, attaches):
+    """Threads that launch their first kernels together deadlock under an ncu that has yet to attach."""
+    tool = () if "--deep" in command else ("--tool", "ncu")
+    printed = run(*STEPSIGHT, "run", "--dry-run", *tool, *command).stdout
+    assert ("--mode=attach" in printed, "--profile-from-start=off" in printed) == (attaches, True)
+    assert f"--launch-count={50 if attaches else 5} " in printed
+
+
+def test_a_server_that_the_scan_missed_is_warned(stand_in):
+    job = "import stepsight, time; getattr(stepsight, 'profiled')(time.sleep)(0.5)"
+    assert "--server" in run(*STEPSIGHT, "run", "--tool", "ncu", "--", PYTHON, "-c", job).stderr
 
 
 def test_stop_after_window_ends_a_server(nsys):

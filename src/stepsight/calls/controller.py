@@ -21,7 +21,7 @@ from stepsight.ending import end_server
 from stepsight.generators import running_loop
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S, Results
-from stepsight.settings import DEFAULT_OUT_DIR, Settings
+from stepsight.settings import DEFAULT_OUT_DIR, Settings, launch_details
 from stepsight.summary import Summary
 from stepsight.trackers import Trackers
 from stepsight.trackers.wandb_own import OwnRun
@@ -172,6 +172,8 @@ class Controller:
 
     def _run(self) -> None:
         advise_on_tool(self._settings.tool, self.warner)
+        if launch_details().get("ncu_attaches"):
+            self.warner.warn("a server can hang under an ncu that has yet to attach. Give `stepsight run` --server.")
         self._choose_quiet_calls()
         while not (self._retired and self._orders.empty() and not self._window and not self._results.pending):
             order = None

@@ -23,7 +23,7 @@ class Backend:
 
     makes_file = True
     sees_gpu = True
-    stall_s = 0.0  # How long it may hold up the job's kernels.
+    stall_s = 0.0  # How long it may hold up a server's kernels.
 
     @property
     def full(self) -> bool:

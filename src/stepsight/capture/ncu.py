@@ -17,15 +17,15 @@ from stepsight.settings import Selection, launch_details
 
 REPORT_FILE = "capture.ncu-rep"
 ANSWER_TIMEOUT_S = 60
-DEFAULT_LAUNCHES = 50
-_LAUNCH_S = 2
+DEFAULT_SERVER_LAUNCHES = 5  # Every call stalls while they are measured.
+_SERVER_LAUNCH_S = 15
 
 
 class NcuBackend(Backend):
     def __init__(self, selection: Selection, address: str) -> None:
         self._selection, self._address = selection, address
         self._steps: dict[str, Any] = {}
-        self.stall_s = _LAUNCH_S * (selection.launch_count or DEFAULT_LAUNCHES)
+        self.stall_s = _SERVER_LAUNCH_S * (selection.launch_count or DEFAULT_SERVER_LAUNCHES)
         self.makes_file = not launch_details().get("launcher_reports")
 
     def describe(self, steps: dict[str, Any]) -> None:

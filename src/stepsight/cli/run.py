@@ -59,6 +59,9 @@ def run(
     dry_run: Annotated[bool, _flag("--dry-run", "Print what would be run.")] = False,
     slow_factor: Annotated[float | None, typer.Option(help="Record when steps turn so many times slower.")] = None,
     max_disk_gb: Annotated[float | None, typer.Option(help="The cap on raw captures.  [default: 5]")] = None,
+    server: Annotated[
+        bool | None, _flag("--server/--no-server", "ncu: whether the job is a server.  [default: by the script]")
+    ] = None,
 ) -> None:
     """Run a job and record its windows with Nsight. These flags override the script's own settings."""
     if not sys.platform.startswith("linux"):
@@ -71,7 +74,14 @@ def run(
     selection = vars(make_selection(launch_skip, launch_count, kernel))
     mode = (replay_mode or ReplayMode.kernel).value
     request = Request(
-        _names(section), _names(metrics), section_set, source, mode, target_processes_filter, from_start=from_start
+        _names(section),
+        _names(metrics),
+        section_set,
+        source,
+        mode,
+        target_processes_filter,
+        from_start=from_start,
+        server=server,
     )
     if deep:
         unwanted = {"--tool": tool, "--every": every, "--launch-skip": launch_skip, "--from-start": from_start or None}

@@ -16,7 +16,8 @@ from stepsight.ending import ended_ranks
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare
 from stepsight.launcher.ncu.checks import prepare
-from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, DEFAULT_LAUNCHES_WITH_SOURCE, Commands
+from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, Commands
+from stepsight.launcher.ncu.reporting import settle_start
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import run_under_ncu
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
@@ -44,7 +45,7 @@ def deep_job(job: Job) -> Job:
 
 def run_deep(request: Request, job: Job) -> int:
     try:
-        nsys, commands = working_nsys(), prepare(deep_request(request))
+        nsys, commands = working_nsys(), prepare(settle_start(deep_request(request), job))
     except NotLaunched as error:
         raise StepsightError(f"--deep needs both nsys and ncu, and {error}") from None
     say(
@@ -88,7 +89,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         assert isinstance(capture, Capture)
         kernels = find_scope(capture, whole=False, pattern=None, notes=[]).counted.kernels
         tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
-        most = job.flags.get("launch_count") or (DEFAULT_LAUNCHES_WITH_SOURCE if commands.request.source else None)
+        most = job.flags.get("launch_count") or commands.lower_cap
         selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), most)
         if selection is None:
             raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")

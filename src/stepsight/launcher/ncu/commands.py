@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepsight.capture.ncu import DEFAULT_LAUNCHES
+from stepsight.capture.ncu import DEFAULT_SERVER_LAUNCHES
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import metrics
 from stepsight.settings import Selection
 from stepsight.tools import known_options, nsys_path
 
+DEFAULT_LAUNCHES = 50
 DEFAULT_LAUNCHES_WITH_SOURCE = 5
 NEEDED_SECTIONS = ("SpeedOfLight", "LaunchStats", "Occupancy")
 DEEP_SECTIONS = ("MemoryWorkloadAnalysis", "SchedulerStats", "WarpStateStats")
@@ -29,10 +30,19 @@ class Commands:
 
     @property
     def attaches(self) -> bool:
-        return self.can_attach and self.request.replay_mode == "kernel" and not self.request.from_start
+        request = self.request
+        wanted = not request.server and request.replay_mode == "kernel" and not request.from_start
+        return self.can_attach and wanted
 
     def launch_count(self, selection: Selection) -> int:
-        return selection.launch_count or (DEFAULT_LAUNCHES_WITH_SOURCE if self.request.source else DEFAULT_LAUNCHES)
+        return selection.launch_count or self.lower_cap or DEFAULT_LAUNCHES
+
+    @property
+    def lower_cap(self) -> int | None:
+        """The default count of launches, where each costs more than usual."""
+        if self.request.source:
+            return DEFAULT_LAUNCHES_WITH_SOURCE
+        return DEFAULT_SERVER_LAUNCHES if self.request.server else None
 
     def launch(self) -> list[str]:
         return [self.ncu, "--mode=launch", *known_options(self.ncu, "--config-file=off"), *self._processes()]

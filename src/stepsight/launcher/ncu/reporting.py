@@ -16,7 +16,7 @@ from stepsight.launcher.job import NO_WINDOW, Job
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import Ran, run_under_ncu
-from stepsight.launcher.ncu.scan import marks_steps
+from stepsight.launcher.ncu.scan import marks_steps, serves
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, show
 from stepsight.settings import DEFAULT_OUT_DIR
@@ -25,7 +25,9 @@ from stepsight.trackers.wandb_handover import Handover
 
 
 def settle_start(request: Request, job: Job) -> Request:
-    """Whether a window will come has to be known before the job starts."""
+    """Whether a window will come has to be known before the job starts, and so has whether it is a server."""
+    if request.server is None:
+        request = replace(request, server=serves(job.program, job.command))
     if request.from_start is not None:
         return request
     windowed = "skip" in job.flags or "count" in job.flags or marks_steps(job.program, job.command)
@@ -67,7 +69,8 @@ def _announce(request: Request, job: Job) -> None:
     if request.reruns:
         say("this replay mode runs the command once for each pass, so whatever it writes is written that often.")
     offer = "" if job.flags.get("stop_after_window") else " --stop-after-window ends the job when the capture is done."
-    say(f"warning: the whole job is slower under ncu, and each measured launch takes about a second.{offer}")
+    cost = "can stall every call for over 10 s" if request.server else "takes about a second"
+    say(f"warning: the whole job is slower under ncu, and each measured launch {cost}.{offer}")
 
 
 def _left_unfinished(ran: Ran) -> bool:

@@ -63,7 +63,7 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
     output = folder / "launch.out"
     direct = None if commands.attaches else Measurement(commands, selection_of(job), folder / REPORT_FILE, folder)
     if not commands.request.from_start:
-        job = job.given(ncu=f"{name}-window")
+        job = job.given(ncu=f"{name}-window", ncu_attaches=commands.attaches)
     with listen(name) as server, closing(WindowServer(f"{name}-window", commands, folder, direct)) as windows:
         windows.job_reports = not job.details.get("launcher_reports")
         if direct is None:

@@ -15,15 +15,25 @@ MAX_FILES = 500
 _MAX_BYTES = 2**20
 _MARKERS = {"stepsight", "lightning", "pytorch_lightning"}
 _IMPORT = re.compile(r"(?m)(?:^|[;:'\"])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|[\w., \t]+)")
+_PROFILED = re.compile(r"stepsight\.profiled\b|from stepsight(\.serving)? import (\([^)]*|.*)\bprofiled\b")
 _APPLICATION = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?")  # As uvicorn and gunicorn take it.
 
 
 def marks_steps(program: str, command: list[str]) -> bool:
+    return any(_has_marker(modules) for _, modules in _sources(program, command))
+
+
+def serves(program: str, command: list[str]) -> bool:
+    return any(_has_marker(modules) and _PROFILED.search(text) for text, modules in _sources(program, command))
+
+
+def _sources(program: str, command: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """The text of each, and the modules that it imports."""
     inline = list(_imports("\n".join(command)))  # python -c
-    if _has_marker(inline):
-        return True
+    yield "\n".join(command), inline
     entries = [Path(program), *_files_named(command)]
     roots = [Path.cwd(), *(file.absolute().parent for file in entries)]
+    inline = [module for module in inline if not _has_marker([module])]
     given = [file for module in inline for file in _module_files(module, Path("-c"), roots, False)]
     # The project's own files go first, so that a launcher such as torchrun can't use up the limit.
     waiting, seen = deque(sorted([*entries, *given], key=_is_library)), set[Path]()
@@ -32,8 +42,8 @@ def marks_steps(program: str, command: list[str]) -> bool:
             continue
         seen.add(file)
         text = _text(file)
-        if _has_marker(modules := list(_imports(text))):
-            return True
+        yield text, (modules := list(_imports(text)))
+        modules = [module for module in modules if not _has_marker([module])]
         # An installed program is followed into its own package, but no further into libraries.
         is_program = file.suffix != ".py"
         found = [each for module in modules for each in _module_files(module, file, roots, is_program)]
@@ -43,7 +53,6 @@ def marks_steps(program: str, command: list[str]) -> bool:
             found += scripts
         for each in found:
             (waiting.append if _is_library(each) else waiting.appendleft)(each)
-    return False
 
 
 def _has_marker(modules: list[str]) -> bool:
