@@ -2,6 +2,7 @@
 
 For each tool it starts examples/serve_text.py under `stepsight run`, keeps CLIENTS (8) streaming 16 tokens each, and
 sends `stepsight trigger`. The time from the trigger until the summary is logged is compared with the 10 s before it.
+A call counts in each of those spans that it overlaps.
 """
 
 from __future__ import annotations
