@@ -7,7 +7,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections import deque
@@ -20,7 +19,7 @@ from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
 from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE, launch_details
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
-from stepsight.tools import helper_environment
+from stepsight.tools import helper_environment, start_helper
 from stepsight.trackers import Tracker
 
 ANALYSIS_TIMEOUT_S = 180
@@ -29,7 +28,7 @@ MAX_WORKERS = 4
 
 
 class _Analysis:
-    def __init__(self, recorded: Recorded, max_disk_gb: float | None = None) -> None:
+    def __init__(self, recorded: Recorded, max_disk_gb: float | None) -> None:
         self.recorded = recorded
         self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
@@ -40,17 +39,14 @@ class _Analysis:
         env[STEPS_VARIABLE] = json.dumps(recorded.steps)
         written = recorded.writer and recorded.writer.stdout
         arguments = [str(recorded.raw or recorded.file), str(recorded.file), *recorded.notes]
-        self.worker = subprocess.Popen(
-            [sys.executable, "-W", "ignore", "-m", "stepsight.worker", *arguments],
+        self.worker = start_helper(
+            "stepsight.worker",
+            *arguments,
             env=env,
             cwd=recorded.file.parent,
             stdin=written or subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
             stderr=self._errors,
-            start_new_session=True,  # Ctrl-C is for the job.
         )
-        with suppress(AttributeError, OSError):
-            os.setpriority(os.PRIO_PROCESS, self.worker.pid, 10)
         if written:
             written.close()
 

@@ -9,7 +9,9 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from stepsight.errors import StepsightError
 
@@ -78,6 +80,15 @@ def helper_environment() -> dict[str, str]:
     """For one of stepsight's own Python processes, which no profiler should follow."""
     environment = {name: value for name, value in os.environ.items() if name not in _INJECTED}
     return environment | {"PYTHONPATH": own_python_path(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+    """Run one of stepsight's modules beside the job, at a low priority. Ctrl-C is for the job, and doesn't reach it."""
+    command = [sys.executable, "-W", "ignore", "-m", module, *arguments]
+    helper = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True, **options)
+    with suppress(AttributeError, OSError):
+        os.setpriority(os.PRIO_PROCESS, helper.pid, 10)
+    return helper
 
 
 def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict, deque
+from statistics import median
 
 from stepsight.inbox import Inbox
 from stepsight.messages import Warner
@@ -12,11 +13,6 @@ from stepsight.settings import Settings
 
 _LOOK_EVERY_S = 0.1
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
-
-
-def median(values: list[float] | deque[float]) -> float:
-    ordered = sorted(values)
-    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 
 
 class Pace:

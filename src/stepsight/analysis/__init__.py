@@ -20,10 +20,6 @@ from stepsight.readers.tables import Capture
 from stepsight.summary import Gpu, Source, Summary
 
 
-def analyse(capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None) -> Summary:
-    return analyse_with_scope(capture, file, whole, step_range)[0]
-
-
 def analyse_with_scope(
     capture: Capture, file: str, whole: bool = False, step_range: re.Pattern[str] | None = None
 ) -> tuple[Summary, Scope]:

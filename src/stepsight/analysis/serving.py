@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import asdict
 
 from stepsight import markers
 from stepsight.analysis.calls import Calls
@@ -23,13 +24,9 @@ def serving_figures(scope: Scope, calls: Calls, phases: dict[str, Phase], has_gp
     # Each call counts by the part of it that is inside. One with an unseen edge is taken to be of the mean length.
     lengths = np.where(every["whole"], every["end"] - every["start"], inside.clip(duration(counted) / len(counted)))
     figures = Serving(
+        **asdict(whole),
         pid=markers.fact(calls.facts, "pid", int),
-        calls=whole.calls,
-        failed=whole.failed,
-        cancelled=whole.cancelled,
         unfinished=calls.unfinished,
-        latency=whole.latency,
-        first_chunk=whole.first_chunk,
         unprofiled_p50_ms=markers.fact(calls.facts, "baseline_ms", float),
         calls_per_s=round(float((inside / np.maximum(lengths, 1)).sum() / span * 1e9), 4),
         concurrency=round(float(inside.sum() / span), 4),

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from stepsight.calls.call import NEVER, Board
@@ -25,7 +26,7 @@ from stepsight.settings import DEFAULT_OUT_DIR, Settings, launch_details
 from stepsight.summary import Summary
 from stepsight.trackers import Trackers
 from stepsight.trackers.wandb_own import OwnRun
-from stepsight.triggers import Triggers, median
+from stepsight.triggers import Triggers
 from stepsight.window import Schedule
 
 LONE_CALL_WAIT_S = 0.1

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepsight import markers
 from stepsight.calls.call import Call
+from stepsight.classes import is_a
 from stepsight.generators import first_step, running_loop
 
 Begin = Callable[[], Call]
@@ -116,7 +117,7 @@ def follow(call: Call, result: Any) -> Any:
     elif kind in (types.GeneratorType, types.AsyncGeneratorType, types.CoroutineType):
         if followed := _follow_lazy(call, result):
             return followed
-    elif any(base.__name__ in _STREAMING_RESPONSES for base in kind.__mro__):
+    elif any(is_a(result, name) for name in _STREAMING_RESPONSES):
         if hasattr(getattr(result, "body_iterator", None), "__aiter__"):
             result.body_iterator = _follow_body(call, result.body_iterator)
             return result

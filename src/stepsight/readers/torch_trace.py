@@ -116,16 +116,18 @@ def _capture(trace: _Trace) -> Capture:
         rows = ((*span(event), args.device, args.correlation, *details(event, args)) for event, args in pairs)
         return with_launch_times(table(rows, columns), calls)
 
-    marked = any(event.name.startswith(markers.LABEL_PREFIX) for event in events["range"])
+    notes = []
     if trace.log is None:
+        marked = any(event.name.startswith(markers.LABEL_PREFIX) for event in events["range"])
         named = ((*span(e), *name, _thread(e)) for e in events["range"] if (name := _range_name(e.name, marked)))
         ranges = table(named, tables.RANGES)
     else:
         clock = [span(event)[:2] for event in events["range"] if event.name == markers.CLOCK]
         ranges = table(logged_ranges(trace.log, clock, set(calls["thread"].unique())), tables.RANGES)
-    # The window's last mark comes before a CUDA call of stepsight's own.
-    closed = ranges.loc[ranges["name"] == markers.WINDOW_END, "start"]
-    overflowed = trace.log is not None and len(calls) and (closed > calls["start"].max()).any()
+        # The window's last mark comes before a CUDA call of stepsight's own.
+        closed = ranges.loc[ranges["name"] == markers.WINDOW_END, "start"]
+        if len(calls) and (closed > calls["start"].max()).any():
+            notes.append(_OVERFLOWED)
     return Capture(
         tool=trace.stepsight_tool,
         kernels=work("kernel", tables.KERNELS, _kernel_details),
@@ -137,7 +139,7 @@ def _capture(trace: _Trace) -> Capture:
         devices={each.id: _device(each) for each in trace.device_properties},
         launches=calls.loc[[bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]]],
         diagnostics=[],
-        notes=[_OVERFLOWED] if overflowed else [],
+        notes=notes,
     )
 
 

@@ -62,7 +62,6 @@ def _start_run() -> Any:
 
 
 if __name__ == "__main__":
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # A service manager signals every process, and the server's end follows.
+    # A service manager signals every process, and the server's end follows.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     log_windows()

@@ -10,13 +10,12 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from stepsight.messages import say
-from stepsight.tools import helper_environment
+from stepsight.tools import helper_environment, start_helper
 from stepsight.trackers.wandb_rows import FINAL_PATIENCE_S
 
 
@@ -27,7 +26,7 @@ class OwnRun:
     def expect(self, folder: Path, analysis: int, upload_raw: bool) -> None:
         """Have a window logged, once the process `analysis` has summarized it."""
         if self._helper is None or self._helper.poll() is not None:
-            self._helper = _start_helper()
+            self._helper = _start_owner()
         assert self._helper.stdin is not None
         self._helper.stdin.write(json.dumps([str(folder), analysis, upload_raw]).encode() + b"\n")
 
@@ -45,22 +44,12 @@ class OwnRun:
         return helper
 
 
-def _start_helper() -> subprocess.Popen[bytes]:
+def _start_owner() -> subprocess.Popen[bytes]:
     environment = {"WANDB_RUN_GROUP": _group(), **helper_environment()}
     for variable in ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME"):  # Workers would collide in one run.
         environment.pop(variable, None)
     environment["WANDB_NAME"] = f"{environment.get('WANDB_NAME') or socket.gethostname()}-pid{os.getpid()}"
-    helper = subprocess.Popen(
-        [sys.executable, "-W", "ignore", "-m", "stepsight.trackers.wandb_helper"],
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-    )
-    with suppress(AttributeError, OSError):
-        os.setpriority(os.PRIO_PROCESS, helper.pid, 10)
-    return helper
+    return start_helper("stepsight.trackers.wandb_helper", env=environment, stdin=subprocess.PIPE, bufsize=0)
 
 
 def _group() -> str:
