@@ -1,0 +1,1 @@
+"""Always-on counters: NVML, DCGM and Prometheus."""
