@@ -165,8 +165,8 @@ def test_a_stored_summary_opens_whole():
     opened, written = Summary.load(stored).to_dict(), json.loads(stored.read_text())
     assert opened == summarize(stored).to_dict()
     unmeasured = dict.fromkeys(opened["kernels"][0])
-    assert opened == {"ncu": None, "serving": None} | written | {
-        "kernels": [unmeasured | kernel for kernel in written["kernels"]]
-    }
+    assert opened == dict.fromkeys(
+        ("ncu", "serving", "findings", "breakdown", "ranks", "spread", "timeline")
+    ) | written | {"kernels": [unmeasured | kernel for kernel in written["kernels"]]}
     Path("reordered.json").write_text(json.dumps(dict(reversed(json.loads(stored.read_text()).items()))))
     assert summarize("reordered.json") == Summary.load(stored)

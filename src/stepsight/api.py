@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stepsight.analysis import analyse_with_scope
+from stepsight.analysis import analyse_with_scope, conclude
 from stepsight.analysis.counters import analyse_counters
 from stepsight.analysis.merge import merge_counters
 from stepsight.errors import SettingsError, StepsightError
@@ -64,6 +64,7 @@ def summarize(
         summary, scope = analyse_with_scope(capture, _name(file), whole, pattern)
         if counter_files:
             merge_counters(summary, scope.counted.kernels, counters, ", ".join(counter_files))
+        conclude(capture, scope, summary)
     return summary
 
 

@@ -6,14 +6,17 @@ import re
 
 import pandas as pd
 
+from stepsight.analysis.breakdown import breakdown_of, cut_window
 from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
 from stepsight.analysis.serving import serving_figures
+from stepsight.analysis.spread import spread_of
 from stepsight.analysis.steps import Scope, find_scope, launched_in
 from stepsight.analysis.tensor import tensor_figures
+from stepsight.analysis.timeline import timeline_of
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import Capture
@@ -54,6 +57,16 @@ def analyse_with_scope(
     summary.tensor = tensor_figures(capture, scope, devices, summary.kernel_rows, notes)
     summary.copies = copy_figures(capture, scope, devices, notes)
     return summary, scope
+
+
+def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
+    """Add what follows from the figures. Call it last: ncu's counters can change what is known of a kernel."""
+    devices = _devices(scope.counted) or _devices(capture)
+    parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
+    if parts:
+        summary.breakdown = breakdown_of(list(parts.values()))
+    summary.spread = spread_of(capture, scope, summary)
+    summary.timeline = timeline_of(capture, scope, summary)
 
 
 def _lost_launches(capture: Capture, scope: Scope) -> int:

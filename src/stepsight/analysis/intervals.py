@@ -39,5 +39,11 @@ def intersect(a: Intervals, b: Intervals) -> Intervals:
     return union(edges[:-1][shared], edges[1:][shared])
 
 
+def subtract(a: Intervals, b: Intervals) -> Intervals:
+    edges = np.union1d(a, b)
+    kept = contains(a, edges[:-1]) & ~contains(b, edges[:-1])
+    return union(edges[:-1][kept], edges[1:][kept])
+
+
 def overlap(a: Intervals, b: Intervals) -> int:
     return length(intersect(a, b))

@@ -45,6 +45,8 @@ _VENDOR = re.compile(
     r"|(bmm|gemm)_\w+_sm1\d\d|(conv|dgrad|wgrad)2d_(c1_k1|shmem_tiling)"
 )
 
+_COMMUNICATION = re.compile(r"^(nccl|rccl|mscclKernel)|cross_device_reduce|(one|two)_?shot_?all_?reduce", re.I)
+
 _MAX_SHORT = 80
 _GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply_kernel|^(device_)?kernel\d?$", re.I)
 _OPERATION = re.compile(r"\b\w*(?:[fF]unctor\w*|_kernel_cuda|_cuda_out|KernelImpl|_kernel_impl|_kernel|Ops)\b")
@@ -58,6 +60,11 @@ def uses_tensor_cores(name: str) -> bool | None:
     function, arguments = _split(name)
     parts = {"function": function, "instance": function + arguments}
     return next((verdict for verdict, part, rule in _COMPILED if rule.search(parts[part])), None)
+
+
+def is_communication(name: str) -> bool:
+    """Whether a kernel exchanges data with other ranks. Its duration includes the wait for them."""
+    return bool(_COMMUNICATION.search(_split(name)[0]))
 
 
 def short_name(name: str) -> str:

@@ -28,6 +28,7 @@ class Scope:
     host: dict[int, Intervals]  # For each process, the time in which its ranges count.
     steps: Steps
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
+    step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
 
 
 def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
@@ -63,7 +64,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if len(host) > 1:
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
     window = _window(steps, marks, counted)
-    return Scope(counted, window, host, _step_figures(steps, marks, window, notes))
+    return Scope(counted, window, host, _step_figures(steps, marks, window, notes), step_ranges=steps)
 
 
 def _call_scope(capture: Capture, calls: Calls) -> Scope:

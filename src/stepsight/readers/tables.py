@@ -54,6 +54,8 @@ class Capture:
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
     symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
+    rank: int | None = None  # Where the tool itself records them.
+    world_size: int | None = None
 
     @property
     def work(self) -> list[pd.DataFrame]:

@@ -68,9 +68,15 @@ class _Properties(Struct, rename="camel"):
     shared_mem_per_multiprocessor: int | None = None
 
 
+class _Distributed(Struct):
+    rank: int | None = None
+    world_size: int | None = None
+
+
 class _Trace(Struct, rename="camel"):
     trace_events: list[_Event]
     device_properties: list[_Properties] = []
+    distributed_info: _Distributed = field(default_factory=_Distributed)
     stepsight_tool: str = "torch"
     log: RangeLog | None = field(default=None, name=markers.LOG_KEY)
 
@@ -140,6 +146,8 @@ def _capture(trace: _Trace) -> Capture:
         launches=calls.loc[[bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]]],
         diagnostics=[],
         notes=notes,
+        rank=trace.distributed_info.rank,
+        world_size=trace.distributed_info.world_size,
     )
 
 

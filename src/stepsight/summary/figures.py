@@ -1,0 +1,166 @@
+"""The groups of figures in a summary."""
+
+from __future__ import annotations
+
+from msgspec import Struct, field
+
+
+class Source(Struct):
+    tool: str
+    file: str
+
+
+class Steps(Struct):
+    first: int | None = None
+    count: int | None = None
+    mean_ms: float | None = None
+    baseline_ms: float | None = None
+    slowdown_pct: float | None = None
+    paused_ms: float | None = None
+    stage: str | None = None
+    global_step: int | None = None
+
+
+class Phase(Struct):
+    host_ms: float
+    gpu_ms: float | None
+    copy_ms: float | None
+
+
+class Gpu(Struct):
+    kernel_count: int | None = None
+    kernel_ms: float | None = None
+    graph_ms: float | None = None
+    busy_pct: float | None = None
+    devices: list[str] = []
+
+
+class Tensor(Struct):
+    kernel_time_pct: float | None = None
+    unknown_time_pct: float | None = None
+    active_pct: float | None = None
+    evidence: str | None = None
+
+
+class Transfers(Struct):
+    count: int | None = None
+    bytes: int | None = None
+    ms: float | None = None
+    pageable_bytes: int | None = None
+    gb_per_s: float | None = None
+
+
+class Copies(Struct):
+    h2d: Transfers = field(default_factory=Transfers)
+    d2h: Transfers = field(default_factory=Transfers)
+    d2d: Transfers = field(default_factory=Transfers)
+    exposed_ms: float | None = None
+    overhead_pct: float | None = None
+
+
+class Breakdown(Struct):
+    """The window, cut into parts that don't overlap. Where two apply, the earlier field has the time."""
+
+    tensor_ms: float
+    unknown_ms: float
+    other_ms: float
+    communication_ms: float
+    copy_ms: float
+    idle_ms: float
+
+
+class Finding(Struct):
+    id: str
+    lost_ms: float  # What the fix could win back, over the window and with the profiler off.
+    message: str
+    fix: str
+    title: str = ""
+    lost_pct: float | None = None
+    evidence: dict[str, float | int | str] = {}
+
+
+class Ncu(Struct):
+    file: str
+    launch_count: int
+    coverage_pct: float | None
+    tensor_ms: float | None
+
+
+class Stall(Struct):
+    reason: str
+    pct: float
+
+
+class Advice(Struct):
+    rule: str
+    title: str | None
+    message: str
+    speedup_pct: float | None
+    speedup_scope: str | None
+
+
+class SourceLine(Struct):
+    file: str
+    line: int
+    text: str | None
+    samples_pct: float
+
+
+class Kernel(Struct):
+    name: str
+    short_name: str
+    count: int
+    ms: float | None
+    tensor_core: bool | None
+    tensor_active_pct: float | None
+    grid: list[int] | None
+    block: list[int] | None
+    theoretical_occupancy_pct: float | None
+    # Only Nsight Compute measures the rest.
+    ncu_launches: int | None = None
+    verdict: str | None = None
+    compute_pct: float | None = None
+    memory_pct: float | None = None
+    achieved_occupancy_pct: float | None = None
+    occupancy_limit: str | None = None
+    tensor_ops: int | None = None
+    dram_gb_per_s: float | None = None
+    l1_hit_pct: float | None = None
+    l2_hit_pct: float | None = None
+    issue_active_pct: float | None = None
+    active_warps: float | None = None
+    eligible_warps: float | None = None
+    stalls: list[Stall] | None = None
+    excessive_sectors: int | None = None
+    excessive_sectors_pct: float | None = None
+    advice: list[Advice] | None = None
+    source_lines: list[SourceLine] | None = None
+
+
+class Percentiles(Struct):
+    p50_ms: float | None = None
+    p95_ms: float | None = None
+    p99_ms: float | None = None
+
+
+class Handler(Struct):
+    calls: int
+    failed: int
+    cancelled: int
+    latency: Percentiles
+    first_chunk: Percentiles
+
+
+class Serving(Handler):
+    pid: int | None
+    unfinished: int
+    unprofiled_p50_ms: float | None
+    calls_per_s: float
+    concurrency: float
+    phases: dict[str, Phase]  # Per call.
+    handlers: dict[str, Handler]
+    gpu_ms_per_call: float | None = None
+    h2d_bytes_per_call: float | None = None
+    d2h_bytes_per_call: float | None = None
+    shared_gpu_ms: float | None = None
+    own_share_pct: float | None = None
