@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepsight.errors import StepsightError
+from stepsight.cli.page import write_page
 from stepsight.messages import say
 
 if TYPE_CHECKING:
@@ -45,19 +45,9 @@ def summarize(
         print(summary)
     sys.stdout.flush()
     if html is not None:
-        _write_page(summary, html, files)
+        write_page(summary.to_html(), html, files)
     if wandb is not None:
         _log(summary, wandb)
-
-
-def _write_page(summary: Summary, page: Path, sources: list[Path]) -> None:
-    if page.exists() and any(source.exists() and page.samefile(source) for source in sources):
-        raise StepsightError(f"{page}: the page would overwrite the capture. Give --html another name.")
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(summary.to_html(), "utf-8")
-    except OSError as error:
-        raise StepsightError(f"{page}: {error.strerror}. Give --html a file that can be written.") from None
 
 
 def _log(summary: Summary, run_path: str) -> None:
