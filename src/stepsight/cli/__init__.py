@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from stepsight.cli.dcgm import dcgm
 from stepsight.cli.doctor import doctor
 from stepsight.cli.run import run
 from stepsight.cli.summarize import summarize
@@ -20,6 +21,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(summarize)
 app.command()(trigger)
 app.command()(doctor)
+app.add_typer(dcgm, name="dcgm")
 
 
 def _show_version(asked: bool) -> None:
