@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepsight.summary import Summary
+
 NOT_MEASURED = "n/a"
 
 
@@ -22,3 +27,16 @@ def as_size(value: float | None) -> str:
         if value >= size:
             return f"{value / size:.1f} {unit}"
     return f"{value:.0f} B"
+
+
+def as_count(summary: Summary, total: int) -> str:
+    return f"{summary.per_step(total):.1f}".removesuffix(".0")
+
+
+def per_unit(summary: Summary) -> str:
+    """The words that follow a figure from `Summary.per_step`."""
+    return f" per {summary.unit}" if summary.unit else " in the window" if summary.serving else ""
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

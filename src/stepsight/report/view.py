@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.markers import SERVING
-from stepsight.report import counters, serving
-from stepsight.report.formats import NOT_MEASURED, as_ms, as_pct, as_size
+from stepsight.report import counters, findings, serving
+from stepsight.report.formats import NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary
@@ -47,6 +47,11 @@ def title(summary: Summary) -> str:
     return f"{what}{where}, recorded by {tool}"
 
 
+def verdict(summary: Summary) -> str:
+    """One sentence of plain text: what to change first and what it could win, or that nothing needs changing."""
+    return findings.judge(summary).text
+
+
 def headlines(summary: Summary) -> list[Headline]:
     steps, gpu, tensor, copies = summary.steps, summary.gpu, summary.tensor, summary.copies
     if summary.window_ms is None:
@@ -60,8 +65,8 @@ def headlines(summary: Summary) -> list[Headline]:
         rows = [Headline("step time", as_ms(steps.mean_ms), slowdown and slowdown + as_ms(steps.baseline_ms))]
     if gpu.kernel_count is None:
         return rows
-    unit = _unit(summary)
-    launches, time = f"{_count(summary, gpu.kernel_count)} kernels{unit}", as_ms(summary.per_step(gpu.kernel_ms))
+    unit = per_unit(summary)
+    launches, time = f"{as_count(summary, gpu.kernel_count)} kernels{unit}", as_ms(summary.per_step(gpu.kernel_ms))
     unknown = f"of kernel time; {as_pct(tensor.unknown_time_pct)} is unknown"
     sampled = "no counters" if tensor.active_pct is None else "of the tensor pipes' peak, from counters"
     exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} of copying with no kernel running"
@@ -85,7 +90,7 @@ def headlines(summary: Summary) -> list[Headline]:
 
 
 def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
-    per_step, unit = summary.per_step, _unit(summary)
+    per_step, unit = summary.per_step, per_unit(summary)
     served = summary.serving
     phases = [
         [name, *(as_ms(time if served else per_step(time)) for time in (phase.host_ms, phase.gpu_ms, phase.copy_ms))]
@@ -99,7 +104,7 @@ def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
     copies = [
         [
             name,
-            _count(summary, each.count),
+            as_count(summary, each.count),
             as_ms(per_step(each.ms)),
             as_size(per_step(each.bytes)),
             as_size(per_step(each.pageable_bytes)),
@@ -109,7 +114,7 @@ def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
         if each.count
     ]
     kernels = [
-        [k.short_name, _count(summary, k.count), as_ms(per_step(k.ms)), TENSOR_CORE_WORDS[k.tensor_core]]
+        [k.short_name, as_count(summary, k.count), as_ms(per_step(k.ms)), TENSOR_CORE_WORDS[k.tensor_core]]
         for k in summary.kernel_rows
     ]
     found = [
@@ -131,11 +136,3 @@ def _first(rows: list[list[str]], most: int) -> list[list[str]]:
     if len(rows) <= most:
         return rows
     return [*rows[:most], [f"({len(rows) - most} more)"] + [""] * (len(rows[0]) - 1)]
-
-
-def _unit(summary: Summary) -> str:
-    return f" per {summary.unit}" if summary.unit else " in the window" if summary.serving else ""
-
-
-def _count(summary: Summary, total: int) -> str:
-    return f"{summary.per_step(total):.1f}".removesuffix(".0")

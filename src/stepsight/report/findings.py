@@ -1,0 +1,62 @@
+"""The verdict and the findings as text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from stepsight.report.formats import as_ms, clip, per_unit
+
+if TYPE_CHECKING:
+    from stepsight.summary import Finding, Summary
+
+_BUSY_ENOUGH_PCT = 75  # Under this, a run with no findings is not called healthy.
+_MAX_TITLE = 200
+
+
+class Verdict(NamedTuple):
+    tone: str  # "fix", "healthy" or "unsure".
+    text: str
+
+
+def judge(summary: Summary) -> Verdict:
+    if summary.findings is None:
+        return Verdict("unsure", "This summary was made without findings: summarize its capture again to get them.")
+    if best := next((each for each in summary.findings if each.lost_ms > 0), None):
+        of = share(summary, best)
+        return Verdict("fix", f"{title(best)}: a fix could win back about {gain(summary, best)}{of and f', {of}'}.")
+    if summary.findings:
+        first = title(summary.findings[0])
+        return Verdict("unsure", f"{first}: no gain can be put on that, and the run is not known to be healthy.")
+    if (doubt := _doubt(summary)) is not None:
+        return Verdict("unsure", f"Nothing worth fixing was found{doubt}.")
+    busy = f"the GPU is busy {summary.gpu.busy_pct:.0f}% of the time"
+    return Verdict("healthy", f"This run looks healthy: {busy}, and nothing worth fixing was found.")
+
+
+def title(finding: Finding) -> str:
+    return clip(finding.title or finding.id, _MAX_TITLE).rstrip(".")
+
+
+def gain(summary: Summary, finding: Finding) -> str:
+    """Empty where no time can be put on the finding."""
+    return as_ms(summary.per_step(finding.lost_ms)) + per_unit(summary) if finding.lost_ms > 0 else ""
+
+
+def share(summary: Summary, finding: Finding) -> str:
+    if not (finding.lost_ms > 0 and finding.lost_pct):
+        return ""
+    whole = "kernel time" if summary.window_ms is None else "the step" if summary.unit == "step" else "the time"
+    return f"{finding.lost_pct:.{0 if finding.lost_pct >= 1 else 1}f}% of {whole}"
+
+
+def _doubt(summary: Summary) -> str | None:
+    """Why a run with no findings can't be called healthy."""
+    if summary.window_ms is None:
+        return " in what ncu measured, but it sees no idle time, copies or input stalls"
+    if summary.gpu.busy_pct is None:
+        return " in the host's times, but no GPU activity was recorded"
+    if summary.ranks and summary.ranks.missing:
+        return " on the ranks that reported, but some are missing"
+    if summary.gpu.busy_pct < _BUSY_ENOUGH_PCT:
+        return f", though the GPU is busy only {summary.gpu.busy_pct:.0f}% of the time"
+    return None
