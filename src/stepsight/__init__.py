@@ -10,14 +10,21 @@ from stepsight.errors import StepsightError
 
 if TYPE_CHECKING:
     from stepsight.api import summarize
+    from stepsight.comparing import compare
     from stepsight.profiler import Profiler
     from stepsight.serving import profiled
     from stepsight.summary import Summary
 
-__all__ = ["Profiler", "StepsightError", "Summary", "annotate", "profiled", "summarize"]
+__all__ = ["Profiler", "StepsightError", "Summary", "annotate", "compare", "profiled", "summarize"]
 
 # `annotate` is not among these: torch.compile cannot trace an import.
-_LAZY = {"Profiler": "profiler", "Summary": "summary", "profiled": "serving", "summarize": "api"}
+_LAZY = {
+    "Profiler": "profiler",
+    "Summary": "summary",
+    "compare": "comparing",
+    "profiled": "serving",
+    "summarize": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

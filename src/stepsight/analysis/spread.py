@@ -2,11 +2,142 @@
 
 from __future__ import annotations
 
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stepsight import markers
+from stepsight.analysis.calls import Calls
+from stepsight.analysis.intervals import Intervals, covering, intersect, length, subtract
+from stepsight.analysis.noise import Sampling, median_error_pct
 from stepsight.analysis.steps import Scope
-from stepsight.readers.tables import Capture
+from stepsight.analysis.units import duration, ms
+from stepsight.readers.tables import UNKNOWN, Capture
 from stepsight.summary import Summary
-from stepsight.summary.spread import Spread
+from stepsight.summary.spread import Spread, kernel_key
+
+MAX_STEPS = 100
+MAX_KERNELS = 200
+_MAX_CYCLE = 256
+
+_Times = NDArray[np.int64]
+
+
+class _Launched:
+    """A clock that advances, at each launch, by the GPU time of what was launched."""
+
+    def __init__(self, process: int, *tables: pd.DataFrame) -> None:
+        work = pd.concat([rows.loc[rows["process"] == process, ["launched", "start", "end"]] for rows in tables])
+        work = work.sort_values("launched")
+        self._times = work["launched"].to_numpy()
+        self._spent = np.append(0, (work["end"] - work["start"]).to_numpy().cumsum())
+
+    def __call__(self, times: _Times) -> _Times:
+        return np.asarray(self._spent[np.searchsorted(self._times, times)])
 
 
 def spread_of(capture: Capture, scope: Scope, summary: Summary) -> Spread | None:
-    return None
+    if scope.calls is not None:
+        return _of_calls(scope, scope.calls, summary)
+    if scope.step_ranges is None or not scope.steps.count or not length(scope.window):
+        return None
+    steps, count = scope.step_ranges, scope.steps.count
+    ranges = scope.counted.ranges
+    kernel_steps = _step_of(scope.counted.kernels, steps, "launched")
+    names = [name for name in ranges["name"].unique() if name == "optimizer" or name.startswith("Optimizer.step#")]
+    optimized = np.isin(np.arange(count), _step_of(ranges[ranges["name"].isin(names)], steps, "start"))
+    sampling = Sampling(_if_periodic(np.bincount(kernel_steps, minlength=count)) * 2 + optimized)
+    times = _step_times(scope, steps, count)
+    spread = Spread(
+        step_ms=[ms(run.mean()) for run in np.array_split(times, min(count, MAX_STEPS))],
+        optimizer_steps=int(optimized.sum()) or None,
+        degrees_of_freedom=sampling.freedom,
+        step_error_pct=sampling.error_pct(times),
+        kernel_error_pct=_kernel_errors(scope.counted.kernels, kernel_steps, sampling, summary),
+    )
+    _add_phases(spread, scope, steps, sampling, list(summary.phases))
+    return spread
+
+
+def _step_of(rows: pd.DataFrame, steps: pd.DataFrame, column: str) -> _Times:
+    """The place in the window of the step in which each row's time falls, or UNKNOWN. Processes share places."""
+    places, times = np.full(len(rows), UNKNOWN), rows[column].to_numpy()
+    for process, own in steps.groupby("process"):
+        mine = (rows["process"] == process).to_numpy()
+        found = np.searchsorted(own["start"], times[mine], side="right") - 1
+        places[mine] = np.where(times[mine] < own["end"].to_numpy()[found], found, UNKNOWN)
+    return places
+
+
+def _step_times(scope: Scope, steps: pd.DataFrame, count: int) -> _Times:
+    """The window, cut where each step was done on both host and GPU. The host's ranges alone can run far ahead."""
+    done = np.full(count, scope.window[0, 0])
+    np.maximum.at(done, steps.groupby("process").cumcount().to_numpy(), steps["end"].to_numpy())
+    for work in scope.counted.work:
+        np.maximum.at(done, _step_of(work, steps, "launched"), work["end"].to_numpy())
+    return np.diff(_elapsed(scope.window, np.maximum.accumulate(done)), prepend=0)
+
+
+def _elapsed(intervals: Intervals, times: _Times) -> _Times:
+    """How much of the intervals lies before each time."""
+    if not len(intervals):
+        return np.zeros_like(times)
+    lengths = intervals[:, 1] - intervals[:, 0]
+    last = np.maximum(np.searchsorted(intervals[:, 0], times, side="right") - 1, 0)
+    return np.asarray((lengths.cumsum() - lengths)[last] + np.clip(times - intervals[last, 0], 0, lengths[last]))
+
+
+def _if_periodic(launches: _Times) -> _Times:
+    """Launch counts that repeat exactly are the job's design, as under gradient accumulation. Others are noise."""
+    periods = range(2, min(len(launches) // 2, _MAX_CYCLE) + 1)
+    return launches * any(np.array_equal(launches[period:], launches[:-period]) for period in periods)
+
+
+def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sampling, names: list[str]) -> None:
+    counted, errors = scope.counted, (spread.host_error_pct, spread.gpu_error_pct, spread.copy_error_pct)
+    times, outside = np.zeros((len(names), len(errors), sampling.count)), np.zeros(sampling.count)
+    for process, host in scope.host.items():
+        own = steps[steps["process"] == process]
+        edges = np.append(own["start"], own["end"].iloc[-1])
+        ranges = counted.ranges[(counted.ranges["process"] == process) & counted.ranges["name"].isin(names)]
+        clocks = np.asarray, _Launched(process, counted.kernels, counted.graphs), _Launched(process, counted.copies)
+        for name, rows in ranges.groupby("name"):
+            spans = intersect(covering(rows), host)
+            times[names.index(str(name)), :, : len(own)] += [
+                np.diff(_elapsed(clock(spans), clock(edges))) for clock in clocks
+            ]
+        outside[: len(own)] += np.diff(_elapsed(subtract(host, covering(ranges)), edges))
+    for name, series in zip(names, times, strict=True):
+        for found, values in zip(errors, series, strict=True):
+            if (error := sampling.error_pct(values)) is not None:
+                found[name] = error
+    spread.outside_phases_ms = ms(outside.sum() / len(scope.host))
+    spread.outside_phases_error_pct = sampling.error_pct(outside)
+
+
+def _kernel_errors(kernels: pd.DataFrame, places: _Times, sampling: Sampling, summary: Summary) -> dict[str, float]:
+    times, rows_of = (kernels["end"] - kernels["start"]).to_numpy(), kernels.groupby("name", sort=False).indices
+    errors = {}
+    for kernel in summary.kernel_rows[:MAX_KERNELS]:
+        rows = rows_of[kernel.name]
+        if (error := sampling.error_pct(np.bincount(places[rows], times[rows], sampling.count))) is not None:
+            errors[kernel_key(kernel.name)] = error
+    return errors
+
+
+def _of_calls(scope: Scope, calls: Calls, summary: Summary) -> Spread | None:
+    done = calls.counted[calls.counted["outcome"] == markers.DONE]
+    if done.empty:
+        return None
+    latencies = (done["end"] - done["start"]).to_numpy()
+    shown = np.linspace(0, len(done) - 1, min(len(done), MAX_STEPS)).round().astype(int)
+    spread = Spread(
+        step_ms=[ms(each) for each in latencies[shown]],
+        degrees_of_freedom=len(done) - 1,
+        step_error_pct=median_error_pct(latencies, together=duration(done) / max(length(covering(done)), 1)),
+    )
+    places = calls.counted.index.get_indexer(pd.Index(scope.counted.kernels["call"]))
+    if (places != UNKNOWN).all():  # Shared launches have no time in any one call.
+        sampling = Sampling(np.zeros(len(calls.counted), dtype=np.int64))
+        spread.kernel_error_pct = _kernel_errors(scope.counted.kernels, places, sampling, summary)
+    return spread

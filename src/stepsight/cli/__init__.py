@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from stepsight.cli.compare import compare
 from stepsight.cli.dcgm import dcgm
 from stepsight.cli.doctor import doctor
 from stepsight.cli.run import run
@@ -19,6 +20,7 @@ from stepsight.messages import say
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(summarize)
+app.command()(compare)
 app.command()(trigger)
 app.command()(doctor)
 app.add_typer(dcgm, name="dcgm")

@@ -1,0 +1,46 @@
+"""`stepsight compare`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stepsight.cli.page import write_page
+from stepsight.errors import StepsightError
+from stepsight.messages import say
+
+
+def compare(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A summary.json, window folder or capture.")],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="The same, after the change.")],
+    json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the comparison as a page.")] = None,
+    fail_if_slower: Annotated[
+        float | None, typer.Option(metavar="PCT", help="Exit with 1 if the step is over PCT percent slower.")
+    ] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Count everything, not only the steps.")] = False,
+    step_range: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="The ranges that are steps, where a file marks none.")
+    ] = None,
+) -> None:
+    """Say what changed per step between two runs, and whether it is more than noise."""
+    from stepsight import comparing
+
+    comparison = comparing.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)
+    if json:
+        sys.stdout.buffer.write(comparison.to_json().encode())
+    else:
+        print(comparison)
+    sys.stdout.flush()
+    if html is not None:
+        write_page(comparison.to_html(), html, map(comparing.locate, (before, after)))
+    if (gate := comparison.gate) is None or gate.passed:
+        return
+    if gate.passed is None:
+        raise StepsightError(f"{before} against {after}: {gate.message}")
+    if json:  # The text has said so already.
+        say(f"the gate failed: {gate.message}")
+    raise typer.Exit(1)

@@ -1,0 +1,177 @@
+"""A comparison as the words and rows that the terminal and the page both show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from stepsight.report.formats import NOT_MEASURED, as_ms, as_pct, as_size
+
+if TYPE_CHECKING:
+    from stepsight.summary.comparison import Change, Comparison, Figure, Side
+
+_BASES = {
+    "step": "the step",
+    "unprofiled_step": "the unprofiled step",
+    "latency": "median latency",
+    "unprofiled_latency": "unprofiled median latency",
+    "duration": "the capture's duration",
+    "kernel_time": "kernel time",
+}
+LABELS = {
+    "serving.latency.p95_ms": "p95 latency",
+    "serving.first_chunk.p50_ms": "first chunk",
+    "serving.calls_per_s": "calls a second",
+    "serving.concurrency": "calls open at a time",
+    "gpu.busy_pct": "GPU busy",
+    "tensor.kernel_time_pct": "tensor-core time",
+    "tensor.active_pct": "tensor activity",
+    "copies.overhead_pct": "copy overhead",
+    "gpu.kernel_ms": "kernel time",
+    "gpu.kernel_count": "kernel launches",
+    "gpu.graph_ms": "opaque graphs",
+    "copies.exposed_ms": "exposed copy time",
+    "copies.h2d.bytes": "copied to the GPU",
+    "copies.h2d.pageable_bytes": "copied from pageable memory",
+    "copies.d2h.bytes": "copied from the GPU",
+    "breakdown.tensor_ms": "tensor-core kernels",
+    "breakdown.unknown_ms": "kernels of unknown kind",
+    "breakdown.other_ms": "other kernels",
+    "breakdown.communication_ms": "communication",
+    "breakdown.copy_ms": "copies",
+    "breakdown.idle_ms": "idle",
+}
+_TONES = {"slower": "bad", "faster": "good", "new": "bad", "fixed": "good", "remaining": "warn"}
+
+
+class Row(NamedTuple):
+    name: str
+    cells: list[str]
+    size: float  # How much it changed, on a scale of its table's own. 0 for noise.
+    tone: str = ""
+    detail: str = ""
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[Row]
+    quiet: str  # What is said of the rows whose size is 0.
+
+
+def verdict(comparison: Comparison) -> tuple[str, str]:
+    """A sentence and its tone."""
+    change = comparison.headline
+    if change is None or comparison.basis is None:
+        return "No verdict: these two have no overall time in common.", "warn"
+    word = "No clear change" if change.verdict == "same" else change.verdict.capitalize()
+    noise = f"noise {100 * change.noise_ms / change.before_ms:.1f}%" if change.before_ms else ""
+    figures = f"{change.change_pct:+.1f}%; {noise if change.spread_known else 'noise unknown'}"
+    moved = f"went from {as_ms(change.before_ms)} to {as_ms(change.after_ms)}"
+    return f"{word}: {_BASES[comparison.basis]} {moved} ({figures}).", _TONES.get(change.verdict, "")
+
+
+def gate(comparison: Comparison) -> tuple[str, str] | None:
+    if comparison.gate is None:
+        return None
+    word, tone = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not judged", "warn")}[
+        comparison.gate.passed
+    ]
+    return f"Gate {word}: {comparison.gate.message}", tone
+
+
+def describe(side: Side) -> str:
+    plural = "" if side.count == 1 else "es" if side.unit == "launch" else "s"
+    what = "whole capture" if side.count is None else f"{side.count} {side.unit}{plural}"
+    return ", ".join([what, side.tool, *dict.fromkeys(side.devices)])
+
+
+def per(comparison: Comparison) -> str:
+    return "" if comparison.unit == "capture" else f" per {comparison.unit}"
+
+
+def findings(comparison: Comparison) -> Table:
+    rows = [
+        Row(
+            row.title or row.id,
+            [*(as_ms(gain) if gain is not None else "-" for gain in (row.before_ms, row.after_ms)), "", "", row.status],
+            1,
+            _TONES[row.status],
+            row.fix * (row.status != "fixed"),
+        )
+        for row in comparison.findings or []
+    ]
+    gains = "" if comparison.unit == "launch" else per(comparison)
+    return Table(f"findings, time to win{gains}", ["before", "after", "", "", ""], rows, "")
+
+
+def figures(comparison: Comparison) -> Table:
+    totals = "" if comparison.unit == "launch" else per(comparison)
+    rows = [_figure(row) for row in comparison.figures if row.before or row.after]
+    return Table(f"figures{totals}", ["before", "after", "change", "", ""], rows, "about the same")
+
+
+def breakdown(comparison: Comparison) -> Table:
+    least = sum(row.before or 0 for row in comparison.breakdown) / 100
+    rows = []
+    for row in comparison.breakdown:
+        if row.before or row.after:
+            moved = abs((row.after or 0) - (row.before or 0))
+            rows.append(_figure(row)._replace(size=moved * (moved > least)))
+    return Table(f"the GPU's time{per(comparison)}", ["before", "after", "change", "", ""], rows, "about the same")
+
+
+def phases(comparison: Comparison) -> Table:
+    rows = [
+        _judged(f"{row.name} ({where})", change, row.status)
+        for row in comparison.phases
+        for where, change in (("host", row.host), ("kernels", row.gpu), ("copies", row.copy))
+        if change and (change.before_ms or change.after_ms)
+    ]
+    if comparison.outside_phases:
+        rows.append(_judged("outside any phase (host)", comparison.outside_phases, "both"))
+    rows.sort(key=lambda row: -row.size)
+    return Table(f"phases{per(comparison)}", ["before", "after", "change", "noise", ""], rows, "within noise")
+
+
+def kernels(comparison: Comparison) -> Table:
+    rows = []
+    for row in comparison.kernels:
+        counts = dict.fromkeys(_number(count) for count in (row.before_count, row.after_count))
+        judged = _judged(row.short_name, row.time, row.status)
+        if comparison.unit == "launch" and row.status != "both":
+            judged = judged._replace(size=0, tone="")
+        rows.append(judged._replace(detail=f"{row.name}\nLaunches: {' to '.join(counts)}"))
+    quiet = "within noise, or on one side only" if comparison.unit == "launch" else "within noise, or tiny"
+    return Table(f"kernels{per(comparison)}", ["before", "after", "change", "noise", ""], rows, quiet)
+
+
+def _judged(name: str, change: Change, status: str) -> Row:
+    real = change.verdict != "same"
+    cells = [
+        "-" if status == "new" else as_ms(change.before_ms),
+        "-" if status == "gone" else as_ms(change.after_ms),
+        _signed(change.change_ms, as_ms),
+        as_ms(change.noise_ms) if change.spread_known else "unknown",
+        change.verdict * real if status == "both" else status,
+    ]
+    return Row(name, cells, abs(change.change_ms) * real, _TONES.get(change.verdict, ""))
+
+
+def _figure(row: Figure) -> Row:
+    share = row.name.endswith("_pct")
+    show = as_pct if share else as_ms if row.name.endswith("_ms") else as_size if "bytes" in row.name else _number
+    if row.before is None or row.after is None:
+        return Row(LABELS[row.name], [show(row.before), show(row.after), "", "", ""], 0)
+    moved = row.after - row.before
+    size = abs(moved) / (100 if share else max(abs(row.before), abs(row.after)))
+    change = _signed(moved, show).replace("%", " pt")
+    return Row(LABELS[row.name], [show(row.before), show(row.after), change, "", ""], size * (size >= 0.02))
+
+
+def _signed(value: float, show: Callable[[float], str]) -> str:
+    return ("+" if value > 0 else "-" if value < 0 else "") + show(abs(value))
+
+
+def _number(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.1f}".removesuffix(".0")

@@ -1,0 +1,108 @@
+"""What changed between two summaries. docs/compare.md defines each field."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from stepsight.report.compare_html import render_html
+from stepsight.report.compare_terminal import render_text
+
+Basis = Literal["step", "unprofiled_step", "latency", "unprofiled_latency", "duration", "kernel_time"]
+Unit = Literal["step", "call", "capture", "launch"]
+
+
+class Side(Struct):
+    path: str
+    tool: str
+    devices: list[str]
+    unit: Unit
+    count: int | None  # Of steps, calls or launches.
+    step_ms: list[float]
+
+
+class Change(Struct):
+    before_ms: float
+    after_ms: float
+    change_ms: float
+    change_pct: float | None
+    noise_ms: float  # A smaller change, either way, is "same".
+    spread_known: bool  # If not, the noise is too low: it lacks the scatter of one side's steps, or both.
+    verdict: Literal["slower", "faster", "same"]
+
+
+class Figure(Struct):
+    """`name` is a path in the summary. Times, counts and bytes are per unit."""
+
+    name: str
+    before: float | None
+    after: float | None
+
+
+class PhaseChange(Struct):
+    name: str
+    status: Literal["new", "gone", "both"]
+    host: Change
+    gpu: Change | None
+    copy: Change | None
+
+
+class KernelChange(Struct):
+    name: str
+    short_name: str
+    status: Literal["new", "gone", "both"]
+    before_count: float
+    after_count: float
+    time: Change
+
+
+class FindingChange(Struct):
+    id: str
+    status: Literal["fixed", "new", "remaining"]
+    title: str
+    fix: str
+    before_ms: float | None  # What a fix could win back, per unit.
+    after_ms: float | None
+
+
+class Gate(Struct):
+    limit_pct: float
+    passed: bool | None  # None where there is no step time to judge.
+    message: str
+
+
+class Comparison(Struct, kw_only=True):
+    """Times are per `unit`. Tables have the largest real change first."""
+
+    schema_version: int = 1
+    before: Side
+    after: Side
+    unit: Unit
+    basis: Basis | None  # What the headline measures.
+    headline: Change | None
+    gate: Gate | None = None
+    cautions: list[str]  # How the two are not like for like.
+    findings: list[FindingChange] | None
+    figures: list[Figure]
+    breakdown: list[Figure]
+    phases: list[PhaseChange]
+    outside_phases: Change | None  # The host's time in no phase.
+    kernels: list[KernelChange]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"
+
+    def to_html(self) -> str:
+        return render_html(self, standalone=True)
+
+    def __repr__(self) -> str:
+        return render_text(self)
+
+    def _repr_html_(self) -> str:
+        return render_html(self, standalone=False)
