@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from stepsight.errors import StepsightError
 from stepsight.launcher import working_nsys
+from stepsight.live import dcgm_holder
 from stepsight.settings import disabled
 from stepsight.summary import SUMMARY_FILE, Summary
 from stepsight.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
@@ -51,8 +52,9 @@ def run_checks() -> Iterator[Check]:
     yield torch
     yield _lightning()
     yield (nsys := _tool("nsys"))
-    if nsys.status == "ok":
-        yield from _trial_window(has_cuda)
+    trial = list(_trial_window(has_cuda)) if nsys.status == "ok" else []
+    yield from trial
+    yield dcgm_check(sampled=any(check[:2] == ("GPU counters", "ok") for check in trial))
     yield _tool("ncu")
     yield _wandb()
 
@@ -137,6 +139,16 @@ def _trial_window(has_cuda: bool) -> Iterator[Check]:
     else:
         why = next((note for note in summary.notes if "counters" in note), "There was no GPU work to sample.")
         yield Check("GPU counters", "warn", why, COUNTERS_HINT)
+
+
+def dcgm_check(sampled: bool) -> Check:
+    if not (holders := dcgm_holder.find_holders()):
+        return Check("DCGM", "ok", "None of its processes is visible. From a container, the host's are hidden.")
+    if sampled:
+        names = ", ".join(dict.fromkeys(holder.program for holder in holders))
+        return Check("DCGM", "ok", f"Running: {names}. It did not keep the trial window from the counters.")
+    found = f"{dcgm_holder.describe(holders)} Nsight can't share them."
+    return Check("DCGM", "warn", found, dcgm_holder.remedy(holders))
 
 
 def _wandb() -> Check:

@@ -3,18 +3,58 @@
 from __future__ import annotations
 
 import json as jsonlib
+import os
+import shutil
 import textwrap
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stepsight.errors import StepsightError
+from stepsight.messages import say
+
 if TYPE_CHECKING:
+    from stepsight.live.counters_file import Report
+    from stepsight.live.counters_lines import Severity
     from stepsight.live.dcgm_page import GpuFigures
 
 dcgm = typer.Typer(help="Set up and read NVIDIA's dcgm-exporter.", no_args_is_help=True, rich_markup_mode=None)
 
 _Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@dcgm.command()
+def counters() -> None:
+    """Print a counters file that turns on tensor, SM and DRAM activity and PCIe traffic."""
+    from stepsight.live import counters_file
+
+    print(counters_file.counters(), end="")
+
+
+@dcgm.command()
+def check(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The CSV that dcgm-exporter gets with -f.")],
+    fix: Annotated[
+        Path | None, typer.Option(metavar="OUT", help="Write a mended copy. Name FILE itself to replace it.")
+    ] = None,
+    json: _Json = False,
+) -> None:
+    """Say what is wrong with a counters file, or missing from it. Exits with 1 if it has a fault."""
+    from stepsight.live.counters_file import check_file
+
+    report = check_file(file)
+    if fix is not None:
+        _write(fix, report.mended)
+    if json:
+        problems = [problem._asdict() for problem in report.problems]
+        print(jsonlib.dumps({"file": file, "ok": report.ok, "problems": problems, "missing": report.missing}, indent=2))
+    else:
+        _show_report(file, report, offer_fix=fix is None)
+    if fix is not None:
+        say(f"wrote the mended file to {fix}")
+    raise typer.Exit(int(not report.ok))
 
 
 @dcgm.command()
@@ -37,6 +77,39 @@ def read(
         _item(note)
 
 
+def _write(target: Path, text: str) -> None:
+    """A full disk must not cost the user the file that was there."""
+    try:
+        if target.exists() and not target.is_file():  # Such as /dev/stdout.
+            target.write_bytes(text.encode())
+            return
+        real = target.resolve()
+        draft = real.with_name(f".{real.name}.{os.getpid()}")
+        try:
+            draft.write_bytes(text.encode())
+            if real.exists():
+                shutil.copymode(real, draft)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StepsightError(f"{target}: {error.strerror}. Give --fix a file that can be written.") from None
+
+
+def _show_report(file: str, report: Report, offer_fix: bool) -> None:
+    lines_by_problem: dict[tuple[Severity, str], list[int]] = {}
+    for line, severity, message in report.problems:
+        lines_by_problem.setdefault((severity, message), []).extend([line] if line else [])
+    faults = sum(problem.severity == "fault" for problem in report.problems)
+    verdict = f"{faults} fault{'s' * (faults > 1)}" if faults else "no faults, and the profiling fields are on"
+    print(_printable(f"{file}: {verdict}."))
+    for (severity, message), lines in sorted(lines_by_problem.items(), key=lambda item: item[0][0]):
+        place = f", line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
+        _item(f"{severity}{place}: {message}")
+    if faults and offer_fix:
+        print("Add --fix OUT to write a mended copy.")
+
+
 def _gpu_lines(gpu: GpuFigures) -> list[str]:
     from stepsight.live.dcgm_fields import FIELDS
     from stepsight.report.formats import NOT_MEASURED, as_pct, as_size
@@ -49,9 +122,10 @@ def _gpu_lines(gpu: GpuFigures) -> list[str]:
         return f"{value:.0f} MHz" if figure.endswith("_mhz") else f"{as_size(value)}/s"
 
     mig = gpu.gpu_instance is not None and f"MIG instance {gpu.gpu_instance} {gpu.mig_profile or ''}".strip()
-    title = (gpu.host, gpu.index is not None and f"GPU {gpu.index}", mig, gpu.name, gpu.uuid)
+    part = gpu.compute_instance is not None and f"compute instance {gpu.compute_instance}"
+    title = (gpu.host, gpu.index is not None and f"GPU {gpu.index}", mig, part, gpu.name, gpu.uuid)
     return [
-        ", ".join(part for part in title if part),
+        ", ".join(each for each in title if each),
         *(f"  {each.title:<26}{cell(each.figure):>13}" for each in FIELDS),
     ]
 

@@ -8,23 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepsight.errors import StepsightError
-from stepsight.live.dcgm_fields import BY_NAME, FIELDS, Field
+from stepsight.live.dcgm_fields import BY_NAME, FIELDS
 from stepsight.live.dcgm_source import as_text, fetch, is_url, read_file, shown
 
-__all__ = ["GpuFigures", "Page", "parse_page", "read_page", "shown"]
+__all__ = ["GpuFigures", "Page", "is_page", "parse_page", "read_page", "shown"]
 
 MAX_PAGE_MIB = 64
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 # Not anchored: in a terminal's record, a prompt or curl's progress meter can come first on the line.
-_SAMPLE = re.compile(r'(DCGM_FI_\w{1,200}) ?\{(\s*\w+ ?= ?"[^\r\n]*)')
+_SAMPLE = re.compile(r'((?:DCGM_FI|dcgm)_\w{1,200}) ?\{(\s*\w+ ?= ?"[^\r\n]*)')
 _REST = re.compile(
     r"(.*)\}[ \t]*([-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf))(?:[ \t]+(\d+(?:\.\d+)?))?(?:\s|$)", re.I
 )
 _LABEL = re.compile(r'\b(\w+) ?= ?"([^"\\]*(?:\\.[^"\\]*)*)"')
-_COUNTERS_ROW = re.compile(r'DCGM_FI_\w{1,200}[" ]*[,;\t][" ]*(gauge|counter|label)\b', re.I)
+_COUNTERS_ROW = re.compile(r'DCGM_\w{1,200}[" ]*[,;\t][" ]*(gauge|counter|label)\b', re.I)
 # DCGM marks a missing value with a number at or just above one of these.
 _BLANK_INT32, _BLANK_FLOAT = 0x7FFFFFF0, 2.0**47
+_KEY = ("host", "uuid", "index", "gpu_instance", "compute_instance")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class GpuFigures:
     index: int | None = None
     host: str | None = None
     mig_profile: str | None = None
+    compute_instance: int | None = None  # Set only for a part of a MIG instance, which is listed after the whole.
     utilization_pct: float | None = None
     tensor_active_pct: float | None = None
     sm_active_pct: float | None = None
@@ -59,7 +61,7 @@ def read_page(source: str, timeout_s: float = 10) -> Page:
 
 
 def is_page(text: str) -> bool:
-    return _SAMPLE.search(_COLOUR.sub("", text)) is not None
+    return _SAMPLE.search(_COLOUR.sub("", text)) is not None and _COUNTERS_ROW.search(text) is None
 
 
 def parse_page(text: str, name: str) -> Page:
@@ -75,17 +77,17 @@ def parse_page(text: str, name: str) -> Page:
         labels, value, stamp = rest.groups()
         if labels not in by_labels:
             gpu = _identity(dict(_LABEL.findall(labels)))
-            by_labels[labels] = gpu and gpus.setdefault(
-                (gpu["host"], gpu["uuid"], gpu["index"], gpu["gpu_instance"]), gpu
-            )
+            by_labels[labels] = gpu and gpus.setdefault(tuple(gpu[label] for label in _KEY), gpu)
         if (gpu := by_labels[labels]) is None or (field := BY_NAME.get(sample[1])) is None:
             continue
         # A shared GPU is listed once for each pod, and Prometheus's federation keeps a departed pod's older value.
         if (time := float(stamp or 0)) >= times.get((id(gpu), field.figure), 0):
             times[id(gpu), field.figure] = time
-            gpu[field.figure] = _figure(field, float(value))
+            gpu[field.figure] = _figure(sample[1], float(value))
     if not gpus:
         raise StepsightError(f"{name}: {_why_not_a_page(text)}")
+    for key, gpu in gpus.items():  # Newer exporters give the clock for the whole GPU only.
+        gpu.setdefault("sm_clock_mhz", gpus.get((*key[:3], None, None), {}).get("sm_clock_mhz"))
     found = sorted((GpuFigures(**gpu) for gpu in gpus.values()), key=_order)
     listed = {figure for _, figure in times}
     notes = [f"{broken} of the figures' lines are cut off or hold no number, and were left out."] * (broken > 0)
@@ -109,18 +111,24 @@ def _identity(labels: dict[str, str]) -> dict[str, Any] | None:
         "index": number("gpu"),
         "host": text("Hostname", "hostname", "instance"),
         "mig_profile": text("GPU_I_PROFILE"),
+        "compute_instance": number("GPU_CI_ID"),
     }
 
 
-def _order(gpu: GpuFigures) -> tuple[str, int, int]:
-    return gpu.host or "", gpu.index or 0, -1 if gpu.gpu_instance is None else gpu.gpu_instance
+def _order(gpu: GpuFigures) -> tuple[str, list[int]]:
+    return gpu.host or "", [
+        -1 if each is None else each for each in (gpu.index, gpu.gpu_instance, gpu.compute_instance)
+    ]
 
 
-def _figure(field: Field, value: float) -> float | None:
-    # Real PCIe traffic passes 2 GB/s, so the 32-bit mark can't apply to it.
-    if not 0 <= value < (_BLANK_FLOAT if field.figure.endswith("_per_s") else _BLANK_INT32):
+def _figure(name: str, value: float) -> float | None:
+    field = BY_NAME[name]
+    wide = field.figure.endswith("_per_s") or name.endswith("_HERTZ")  # Their real values pass the 32-bit mark.
+    if not 0 <= value < (_BLANK_FLOAT if wide else _BLANK_INT32):
         return None
-    return round(value * 100, 10) if field.ratio else value
+    if name == "DCGM_FI_DEV_GPU_UTIL_RATIO" and value > 1:  # Before DCGM 4.7 this was a name for the percentage.
+        return value
+    return round(value * field.names[name], 10)
 
 
 def _why_not_a_page(text: str) -> str:
@@ -135,10 +143,10 @@ def _notes(gpus: list[GpuFigures], listed: set[str]) -> Iterator[str]:
     absent = [field for field in FIELDS if field.figure not in listed]
     if absent:
         yield (
-            f"The page has no {', '.join(f'{field.title} ({field.name})' for field in absent)}. The exporter serves "
-            "only the fields in its counters file: `stepsight dcgm counters` prints one that has them, to pass with -f."
+            f"The page lacks {', '.join(field.name for field in absent)}. The exporter serves only what its counters "
+            "file lists. `stepsight dcgm counters` prints a full one, to pass to it with -f."
         )
-    if all(field in absent for field in FIELDS if field.profiling):
+    if "tensor_active_pct" not in listed:
         yield (
             "The profiling fields also need the SYS_ADMIN capability for the exporter (docker run --cap-add "
             "SYS_ADMIN), and a data-centre GPU, Volta or later."
@@ -152,5 +160,5 @@ def _notes(gpus: list[GpuFigures], listed: set[str]) -> Iterator[str]:
                 f"{field.name} has no value for {values.count(None)} of {len(gpus)} GPUs. DCGM gives none where the "
                 "GPU or MIG instance lacks the field" + ", or while its profiling is paused" * field.profiling + "."
             )
-        if field.ratio and any(value is not None and value > 100 for value in values):
+        if field.figure.endswith("_active_pct") and any(value is not None and value > 100 for value in values):
             yield f"{field.name} is above 1, as can happen under MIG. It is shown as reported, but is too high."
