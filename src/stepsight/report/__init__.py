@@ -1,1 +1,1 @@
-"""Showing a summary. `view` chooses the words and figures; `terminal` and `html` lay them out."""
+"""Showing a summary. `view`, `findings` and `tables` choose the words; `terminal` and `html` lay them out."""

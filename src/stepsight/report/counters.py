@@ -26,8 +26,7 @@ def rows(summary: Summary) -> list[list[str]]:
             *map(as_pct, (kernel.compute_pct, kernel.memory_pct, kernel.tensor_active_pct)),
             as_pct(kernel.achieved_occupancy_pct),
         ]
-        for kernel in summary.kernel_rows
-        if kernel.ncu_launches
+        for kernel in measured(summary)
     ]
     return [row for row in found if set(row[1:]) != {NOT_MEASURED}]
 
@@ -41,12 +40,14 @@ def best_advice(summary: Summary, most: int) -> list[list[str]]:
 
 
 def details(summary: Summary, most: int) -> list[Details]:
-    found = [
+    return [
         Details(kernel.short_name, _facts(kernel), [(advice_title(each), each.message) for each in kernel.advice or ()])
-        for kernel in summary.kernel_rows
-        if kernel.ncu_launches
+        for kernel in measured(summary)[:most]
     ]
-    return found[:most]
+
+
+def measured(summary: Summary) -> list[Kernel]:
+    return [kernel for kernel in summary.kernel_rows if kernel.ncu_launches]
 
 
 def advice_title(advice: Advice) -> str:
@@ -65,6 +66,10 @@ def _facts(kernel: Kernel) -> list[str]:
         ("grid: {}", kernel.grid and " x ".join(map(str, kernel.grid))),
         ("block: {}", kernel.block and " x ".join(map(str, kernel.block))),
         ("theoretical occupancy: {:.1f}%", kernel.theoretical_occupancy_pct),
+        ("achieved occupancy: {:.1f}%", kernel.achieved_occupancy_pct),
+        ("compute throughput: {:.1f}%", kernel.compute_pct),
+        ("memory throughput: {:.1f}%", kernel.memory_pct),
+        ("tensor activity: {:.1f}%", kernel.tensor_active_pct),
         ("occupancy is limited by: {}", kernel.occupancy_limit),
         ("tensor operations: {:,}", kernel.tensor_ops),
         ("DRAM bandwidth: {:.1f} GB/s", kernel.dram_gb_per_s),

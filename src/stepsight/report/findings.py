@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.report.formats import as_ms, clip, per_unit
@@ -60,3 +61,8 @@ def _doubt(summary: Summary) -> str | None:
     if summary.gpu.busy_pct < _BUSY_ENOUGH_PCT:
         return f", though the GPU is busy only {summary.gpu.busy_pct:.0f}% of the time"
     return None
+
+
+def pieces(text: str) -> list[tuple[str, bool]]:
+    """A sentence cut at its backticks, and whether each piece is code. A backtick with no partner stays."""
+    return [(piece, index % 2 == 1) for index, piece in enumerate(re.split(r"`([^`]+)`", text)) if piece]

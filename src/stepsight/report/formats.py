@@ -8,12 +8,18 @@ if TYPE_CHECKING:
     from stepsight.summary import Summary
 
 NOT_MEASURED = "n/a"
+DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
 
 
 def as_ms(value: float | None) -> str:
     if value is None:
         return NOT_MEASURED
     return f"{value:.4f} ms" if 0 < value < 0.005 else f"{value:.2f} ms"
+
+
+def as_time(ms: float | None) -> str:
+    """For one launch, which can take microseconds."""
+    return as_ms(ms) if ms is None or ms >= 1 else f"{ms * 1000:.1f} µs"
 
 
 def as_pct(value: float | None) -> str:

@@ -2,26 +2,80 @@
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepsight.report import counters, view
+from stepsight.report import counters, findings, formats, tables, view
+from stepsight.report.kernel_table import kernel_table
+from stepsight.report.timeline import picture
 
 if TYPE_CHECKING:
+    import jinja2
+
     from stepsight.summary import Summary
+
+MAX_BYTES = 1_900_000
+_FOLDER = Path(__file__).parent
+
+
+class _Limits(NamedTuple):
+    kernels: int
+    rows: int  # Of any other list.
+    text: int  # Characters of a name or a sentence.
+    label: int  # Characters of a name in the timeline. At 0 there is no timeline.
+
+
+# The first that keeps the page under MAX_BYTES is used. The last does so whatever the summary holds.
+_LIMITS = (
+    _Limits(1000, 200, 4000, 100),
+    _Limits(400, 100, 1000, 100),
+    _Limits(100, 30, 600, 40),
+    _Limits(30, 12, 400, 10),
+    _Limits(30, 8, 200, 0),
+)
+_IN_NOTEBOOK = _Limits(100, 30, 2000, 100)
 
 
 def render_html(summary: Summary, standalone: bool) -> str:
     """A whole document, or a fragment for a notebook."""
-    import jinja2
+    for limits in _LIMITS if standalone else (_IN_NOTEBOOK, *_LIMITS[2:]):
+        page = _render(summary, standalone, limits)
+        if len(page.encode(errors="replace")) <= MAX_BYTES:
+            break
+    return page
 
-    source = Path(__file__).with_name("page.html.j2").read_text("utf-8")
-    template: jinja2.Template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return template.render(
+
+def _render(summary: Summary, standalone: bool, limits: _Limits) -> str:
+    return _template().render(
         standalone=standalone,
-        title=view.title(summary),
-        headlines=view.headlines(summary),
-        tables=view.tables(summary, max_phases=200, max_kernels=200 if standalone else 10),
-        details=counters.details(summary, most=50 if standalone else 10),
-        notes=summary.notes,
+        summary=summary,
+        limits=limits,
+        shortened=standalone and limits != _LIMITS[0],
+        timeline=picture(summary, limits.label) if limits.label else None,
+        kernels=kernel_table(summary, limits.kernels),
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    import jinja2
+    from markupsafe import Markup
+
+    @jinja2.pass_context
+    def shorten(context: Any, value: object) -> object:
+        """Every value that the page shows passes through here."""
+        plain = isinstance(value, str) and not isinstance(value, Markup)
+        return formats.clip(str(value), context["limits"].text) if plain else value
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        finalize=shorten,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(counters=counters, findings=findings, formats=formats, tables=tables, view=view)
+    environment.globals["asset"] = lambda name: Markup((_FOLDER / name).read_text("utf-8"))
+    return environment.get_template("page.html.j2")

@@ -1,17 +1,26 @@
-"""A summary as the rows of text that the terminal and the page both show."""
+"""The lines that open a summary, in the terminal and on the page."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.markers import SERVING
-from stepsight.report import counters, findings, serving
-from stepsight.report.formats import NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
+from stepsight.report import findings, serving
+from stepsight.report.formats import as_count, as_ms, as_pct, per_unit
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary
 
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
+TENSOR_CORE_KINDS = {True: "tensor", False: "other", None: "unknown"}
+KINDS = {
+    "tensor": "tensor-core kernels",
+    "unknown": "unknown kernels",
+    "other": "other kernels",
+    "communication": "communication",
+    "copy": "copies",
+    "idle": "idle",
+}
 _TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute", "torch": "torch.profiler", "host": "the host's clock"}
 
 
@@ -21,11 +30,11 @@ class Headline(NamedTuple):
     detail: str
 
 
-class Table(NamedTuple):
-    """The first column is a name, and the others are figures."""
-
-    header: list[str]
-    rows: list[list[str]]
+class Part(NamedTuple):
+    kind: str
+    name: str
+    time: str
+    pct: float
 
 
 def title(summary: Summary) -> str:
@@ -82,57 +91,18 @@ def headlines(summary: Summary) -> list[Headline]:
         Headline("copy overhead", as_pct(copies.overhead_pct), exposed),
     ]
     if ncu := summary.ncu:
-        detail = f"of kernel time, from {ncu.launch_count} launches"
+        detail = f"of kernel time, in {ncu.launch_count} launches"
         if ncu.tensor_ms is not None:
             detail += f"; tensor pipes busy {as_ms(summary.per_step(ncu.tensor_ms))}{unit}"
         rows.append(Headline("measured by ncu", as_pct(ncu.coverage_pct), detail))
     return rows
 
 
-def tables(summary: Summary, max_phases: int, max_kernels: int) -> list[Table]:
-    per_step, unit = summary.per_step, per_unit(summary)
-    served = summary.serving
-    phases = [
-        [name, *(as_ms(time if served else per_step(time)) for time in (phase.host_ms, phase.gpu_ms, phase.copy_ms))]
-        for name, phase in (served or summary).phases.items()
+def parts(summary: Summary) -> list[Part]:
+    """Where the GPU's time goes. Kinds that took none are left out."""
+    times = {kind: getattr(summary.breakdown, f"{kind}_ms", 0) for kind in KINDS}
+    return [
+        Part(kind, KINDS[kind], as_ms(summary.per_step(time)), 100 * time / sum(times.values()))
+        for kind, time in times.items()
+        if time > 0
     ]
-    directions = {
-        "host to device": summary.copies.h2d,
-        "device to host": summary.copies.d2h,
-        "device to device": summary.copies.d2d,
-    }
-    copies = [
-        [
-            name,
-            as_count(summary, each.count),
-            as_ms(per_step(each.ms)),
-            as_size(per_step(each.bytes)),
-            as_size(per_step(each.pageable_bytes)),
-            NOT_MEASURED if each.gb_per_s is None else f"{each.gb_per_s:.1f} GB/s",
-        ]
-        for name, each in directions.items()
-        if each.count
-    ]
-    kernels = [
-        [k.short_name, as_count(summary, k.count), as_ms(per_step(k.ms)), TENSOR_CORE_WORDS[k.tensor_core]]
-        for k in summary.kernel_rows
-    ]
-    found = [
-        Table(serving.HANDLER_COLUMNS, _first(serving.handler_rows(served) if served else [], max_phases)),
-        Table(
-            ["phases per call" if served else f"phases{unit}", "host", "kernels", "copies"], _first(phases, max_phases)
-        ),
-        Table([f"copies{unit}", "count", "time", "size", "pageable", "bandwidth"], copies),
-        Table([f"kernels{unit}", "count", "time", "tensor cores"], _first(kernels, max_kernels)),
-        Table(counters.COLUMNS, _first(counters.rows(summary), max_kernels)),
-        Table(
-            ["NVIDIA's advice", "rule", "est. speedup"], counters.best_advice(summary, min(max_kernels // 2 + 1, 10))
-        ),
-    ]
-    return [table for table in found if table.rows]
-
-
-def _first(rows: list[list[str]], most: int) -> list[list[str]]:
-    if len(rows) <= most:
-        return rows
-    return [*rows[:most], [f"({len(rows) - most} more)"] + [""] * (len(rows[0]) - 1)]

@@ -124,7 +124,10 @@ class Summary(Struct, kw_only=True):
         return dict(msgspec.to_builtins(self))
 
     def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"
+        """Indented, except for the timeline's thousands of numbers, which share one line."""
+        text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, timeline=None)))
+        key = b'\n  "timeline": '
+        return text.replace(key + b"null", key + msgspec.json.encode(self.timeline)).decode() + "\n"
 
     def to_html(self) -> str:
         return render_html(self, standalone=True)

@@ -1,0 +1,117 @@
+"""Which stretch of a capture the timeline shows: the median step or call, or else everything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stepsight.analysis.calls import Calls
+from stepsight.analysis.intervals import covering
+from stepsight.analysis.steps import Scope, launched_in
+from stepsight.readers.tables import UNKNOWN
+
+_WORTH_SHIFTING = 0.1  # Of the step. A smaller lag of the GPU is shown as it is.
+_SPAN = ["start", "end", "process", "name"]
+
+
+class Focus(NamedTuple):
+    of: str
+    number: int | None
+    start: int
+    end: int
+    shift: int  # To add to the host's times.
+    host: dict[str, pd.DataFrame]  # Each host lane's ranges: `start`, `end`, `process` and `name`.
+    owns: Callable[[pd.DataFrame], NDArray[np.bool_]]  # Which rows of GPU work are this step's.
+
+
+def find_focus(scope: Scope) -> Focus:
+    if scope.calls is not None:
+        return _median_call(scope, scope.calls)
+    if scope.step_ranges is not None:
+        return _median_step(scope, scope.step_ranges)
+    start, end = int(scope.window[0, 0]), int(scope.window[-1, 1])
+    host = {"phases": scope.counted.ranges[_SPAN]}
+    return Focus("capture", None, start, end, 0, host, lambda work: np.ones(len(work), dtype=bool))
+
+
+def _median(lengths: NDArray[np.int64]) -> int:
+    """The shorter of two middle ones, since a disturbance only ever adds time."""
+    return int(np.argsort(lengths, kind="stable")[(len(lengths) - 1) // 2])
+
+
+def _median_step(scope: Scope, every: pd.DataFrame) -> Focus:
+    process = every["process"].value_counts(sort=False).idxmax()
+    steps = every[every["process"] == process]
+    begins, ends, launched = _turns(scope, steps)
+    # torch.profiler's last step is often a stub with no work in it.
+    candidates = np.flatnonzero(launched | ~launched.any())
+    index = int(candidates[_median((ends - begins)[candidates])])
+    begin, end, step = int(begins[index]), int(ends[index]), steps.iloc[index]
+
+    shared = np.minimum(every["end"], step["end"]) - np.maximum(every["start"], step["start"])
+    beside = every.assign(shared=shared).sort_values("shared", ascending=False, kind="stable")
+    beside = beside[(beside["shared"] > 0) | (beside.index == step.name)].drop_duplicates("process")
+    spans = {int(each): covering(beside[beside["process"] == each]) for each in beside["process"]}
+    kernels, copies, memsets, graphs = (rows[launched_in(rows, spans)] for rows in scope.counted.work)
+    end = max([end, *(int(rows["end"].max()) for rows in (beside, kernels, copies, memsets, graphs) if len(rows))])
+
+    # The host moves up to the GPU's turn, but never so far that a kernel would seem to start before its launch.
+    waits = [int((rows["start"] - rows["launched"]).min()) for rows in (kernels, graphs) if len(rows)]
+    first, last = int(beside["start"].min()), int(beside["end"].max())
+    shift = min(begin - first, end - last, *waits)
+    if shift < _WORTH_SHIFTING * (end - begin):
+        shift = 0
+
+    ranges = scope.counted.ranges[_SPAN].merge(beside[["process", "start", "end"]], on="process", suffixes=("", "_of"))
+    ranges = ranges.assign(
+        start=ranges["start"].clip(ranges["start_of"]), end=ranges["end"].clip(None, ranges["end_of"])
+    )
+    named = beside.assign(name=["step" if each == UNKNOWN else f"step {each}" for each in beside["number"]])
+    host = {"step": named[_SPAN], "phases": ranges[_SPAN]}
+    number = None if step["number"] == UNKNOWN else int(step["number"])
+    return Focus("step", number, min(begin, first + shift), end, shift, host, lambda work: launched_in(work, spans))
+
+
+def _turns(scope: Scope, steps: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+    """When each step's turn begins and ends, and whether it launched work.
+
+    A turn lasts from the end of the one before until both the host and the GPU are done with the step.
+    """
+    launched = np.zeros(len(steps), dtype=bool)
+    starts, ends = steps["start"].to_numpy(), steps["end"].to_numpy().copy()
+    for rows in scope.counted.work:
+        own = rows[rows["process"] == steps["process"].iloc[0]]
+        done = own["end"].groupby(np.searchsorted(starts, own["launched"], side="right") - 1).max()
+        ends[done.index] = np.maximum(ends[done.index], done.to_numpy())
+        launched[done.index] = True
+    ends = np.maximum.accumulate(ends)
+    resumed = scope.window[np.maximum(np.searchsorted(scope.window[:, 0], starts, side="right") - 1, 0), 0]
+    return np.maximum(np.append(starts[0], ends[:-1]), resumed), ends, launched
+
+
+def _median_call(scope: Scope, calls: Calls) -> Focus:
+    call = calls.counted.iloc[_median((calls.counted["end"] - calls.counted["start"]).to_numpy())]
+    number, start = int(str(call.name)), int(call["start"])
+    work = pd.concat([rows.loc[rows["call"] == number, "end"] for rows in scope.counted.work])
+    end = max(int(call["end"]), int(work.max()) if len(work) else 0)
+
+    def owns(work: pd.DataFrame) -> NDArray[np.bool_]:
+        whose, launched = calls.running(work["thread"], work["launched"]), work["launched"].to_numpy()
+        shared = (whose == UNKNOWN) & (launched >= start) & (launched < call["end"])
+        return np.asarray((work["process"].to_numpy() == calls.process) & ((whose == number) | shared))
+
+    ranges = scope.counted.ranges[scope.counted.ranges["process"] == calls.process]
+    numbered = ranges["own"] & (ranges["number"] != UNKNOWN)
+    whose = np.where(numbered, ranges["number"], calls.running(ranges["thread"], ranges["start"]))
+    every = calls.every.assign(process=calls.process, name=[f"call {each}" for each in calls.every.index])[_SPAN]
+    host = {
+        "call": every.loc[[number]].assign(name=f"call {number} {call['handler']}".strip()),
+        "phases": ranges.loc[whose == number, _SPAN],
+        "shared": ranges.loc[whose == UNKNOWN, _SPAN],
+        "other calls": every.drop(number),
+    }
+    return Focus("call", number, start, end, 0, host, owns)

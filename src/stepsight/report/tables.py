@@ -1,0 +1,104 @@
+"""The tables that the terminal and the page both show. Each takes the most rows that it may have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from stepsight.report import counters, serving
+from stepsight.report.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
+from stepsight.report.view import TENSOR_CORE_WORDS
+
+if TYPE_CHECKING:
+    from stepsight.summary import Summary
+
+_MAX_MISSING = 16
+
+
+class Table(NamedTuple):
+    """The first column is a name, and the others are figures."""
+
+    header: list[str]
+    rows: list[list[str]]
+    more: int = 0  # Rows that were left out.
+    bars: Sequence[Sequence[tuple[str, float]]] = ()  # For each row's first figures: a colour, and a percentage.
+
+
+def phases(summary: Summary, most: int) -> Table:
+    served = summary.serving
+    every = (served or summary).phases
+    times = {
+        name: [time if served else summary.per_step(time) for time in (phase.host_ms, phase.gpu_ms, phase.copy_ms)]
+        for name, phase in list(every.items())[:most]
+    }
+    rows = [[name, *map(as_ms, own)] for name, own in times.items()]
+    header = ["phases per call" if served else f"phases{per_unit(summary)}", "host", "kernels", "copies"]
+    return Table(header, rows, len(every) - len(rows), _bars(list(times.values()), ["range", "other", "copy"]))
+
+
+def copies(summary: Summary) -> Table:
+    rows = [
+        [
+            name,
+            as_count(summary, each.count),
+            as_ms(summary.per_step(each.ms)),
+            as_size(summary.per_step(each.bytes)),
+            as_size(summary.per_step(each.pageable_bytes)),
+            NOT_MEASURED if each.gb_per_s is None else f"{each.gb_per_s:.1f} GB/s",
+        ]
+        for direction, name in DIRECTIONS.items()
+        if (each := getattr(summary.copies, direction)).count
+    ]
+    return Table([f"copies{per_unit(summary)}", "count", "time", "size", "pageable", "bandwidth"], rows)
+
+
+def kernels(summary: Summary, most: int) -> Table:
+    rows = [
+        [k.short_name, as_count(summary, k.count), as_ms(summary.per_step(k.ms)), TENSOR_CORE_WORDS[k.tensor_core]]
+        for k in summary.kernel_rows[:most]
+    ]
+    header = [f"kernels{per_unit(summary)}", "count", "time", "tensor cores"]
+    return Table(header, rows, len(summary.kernel_rows) - len(rows))
+
+
+def handlers(summary: Summary, most: int) -> Table:
+    return _first(serving.HANDLER_COLUMNS, serving.handler_rows(summary.serving) if summary.serving else [], most)
+
+
+def measured(summary: Summary, most: int) -> Table:
+    return _first(counters.COLUMNS, counters.rows(summary), most)
+
+
+def advice(summary: Summary, most: int) -> Table:
+    return Table(["NVIDIA's advice", "rule", "est. speedup"], counters.best_advice(summary, most))
+
+
+def ranks(summary: Summary, most: int) -> Table:
+    """Where there are too many, the straggler and those with the most work are kept."""
+    every, straggler = (summary.ranks.rows, summary.ranks.straggler) if summary.ranks else ([], None)
+    kept = sorted(every, key=lambda row: (row.rank != straggler, -(row.work_ms or 0)))[:most]
+    kept.sort(key=lambda row: row.rank)
+    times = [[row.step_ms, row.work_ms, row.exposed_communication_ms, row.communication_ms] for row in kept]
+    rows = [
+        [f"rank {row.rank}" + " (straggler)" * (row.rank == straggler), *map(as_ms, own), as_pct(row.gpu_busy_pct)]
+        for row, own in zip(kept, times, strict=True)
+    ]
+    header = ["ranks per step", "step", "work", "exposed comm.", "all comm.", "GPU busy"]
+    return Table(header, rows, len(every) - len(rows), _bars(times, ["range", "other", "communication"]))
+
+
+def missing_ranks(summary: Summary) -> str:
+    missing = summary.ranks.missing if summary.ranks else []
+    named = ", ".join(map(str, missing[:_MAX_MISSING]))
+    more = f" and {len(missing) - _MAX_MISSING} more" * (len(missing) > _MAX_MISSING)
+    return f"Missing: no window came from rank{'s' * (len(missing) > 1)} {named}{more}." if missing else ""
+
+
+def _first(header: list[str], rows: list[list[str]], most: int) -> Table:
+    return Table(header, rows[:most], len(rows[most:]))
+
+
+def _bars(times: list[list[float | None]], kinds: list[str]) -> list[list[tuple[str, float]]]:
+    """All on one scale."""
+    longest = max((time or 0 for row in times for time in row[: len(kinds)]), default=0) or 1
+    return [[(kind, 100 * (time or 0) / longest) for kind, time in zip(kinds, row, strict=False)] for row in times]
