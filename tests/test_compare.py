@@ -220,6 +220,8 @@ def test_ncu_has_no_step_time():
 
 def test_other_gpus_are_named():
     after = recorded("bf16")
+    after.gpu.devices = ["GPU 1"]
+    assert compare(recorded("bf16"), after).cautions == []
     after.gpu.devices = ["A100", "A100"]
     assert compare(recorded("bf16"), after).cautions == ["The GPUs differ: NVIDIA H200 before, and 2 x A100 after."]
 
@@ -228,10 +230,10 @@ def test_a_server_is_judged_by_latency_and_not_by_traffic():
     before, quiet = recorded("calls-loop.sqlite"), scaled(recorded("calls-loop.sqlite"), 10)
     assert compare(before, quiet, fail_if_slower=0).gate.passed
     assert np.median(before.spread.step_ms) == pytest.approx(before.serving.latency.p50_ms)
-    comparison = compare(before, recorded("calls-batch.sqlite"), fail_if_slower=50)
+    comparison = compare(before, recorded("calls-batch.pt.trace.json"), fail_if_slower=50)
     assert (comparison.basis, comparison.headline.verdict, comparison.gate.passed) == ("latency", "slower", False)
     per_call = sum(row.time.after_ms for row in comparison.kernels)
-    assert per_call == pytest.approx(recorded("calls-batch.sqlite").serving.gpu_ms_per_call, rel=0.02)
+    assert per_call == pytest.approx(recorded("calls-batch.pt.trace.json").serving.gpu_ms_per_call, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -240,6 +242,9 @@ def test_a_server_is_judged_by_latency_and_not_by_traffic():
         (timed(11, 10), timed(22, 20), "step", 100),
         (timed(17, 10), timed(15.2, 15), "unprofiled_step", 50),  # The profiler's cost hid a regression.
         (timed(11, 10, "nsys"), timed(11.5, 10), "unprofiled_step", 0),
+        (timed(10, 10), timed(15, 10.1), "step", 50),  # The job slowed down after its baseline was timed.
+        (timed(15, 10), timed(12, 10), "step", -20),  # Two windows that share a baseline.
+        (timed(10, 10, "nsys"), timed(50, 10.1), "step", 400),
         (timed(10, 30), timed(10, 10), "step", 0),  # The baseline caught the warm-up.
         (timed(10, 10), scaled(timed(10, 10), 2), "step", 100),
     ],
@@ -275,6 +280,15 @@ def test_doubt_is_spoken():
     assert "It is within noise" in compare(before, after, fail_if_slower=10).gate.message
     assert "Noise could hide" in compare(before, after, fail_if_slower=30).gate.message
     assert "No spread is known for after" in repr(compare(before, steps_of([15])))
+
+
+def test_a_large_row_within_noise_is_still_shown():
+    def window(*times):
+        return steps_of([50, 50], lambda number, start, end: kernel(start, start, start + times[number], GEMM))
+
+    assert [
+        line.split()[-1] for line in repr(compare(window(5, 15), window(20, 40))).splitlines() if "gemm" in line
+    ] == ["unclear"]
 
 
 @pytest.mark.parametrize("mean_ms", [0, -1, float("nan")])

@@ -52,7 +52,7 @@ def _bars(comparison: Comparison) -> list[_Bar]:
     if change is None:
         return []
     sides = {"before": (comparison.before, change.before_ms), "after": (comparison.after, change.after_ms)}
-    unprofiled = str(comparison.basis).startswith("unprofiled")  # The parts and the dots are of the profiled steps.
+    unprofiled = comparison.basis == "unprofiled_step"  # The parts and the dots are of the profiled steps.
     steps = {name: [] if unprofiled else side.step_ms for name, (side, _) in sides.items()}
     longest = max(change.before_ms, change.after_ms, *steps["before"], *steps["after"]) or 1
     bars = []

@@ -44,7 +44,7 @@ def _wrap(text: str, bullet: str = "") -> list[str]:
 
 
 def _table(table: view.Table, most: int) -> list[str]:
-    changed = sorted((row for row in table.rows if row.size), key=lambda row: -row.size)
+    changed = table.notable
     if not changed:
         return ["", f"  {table.title}: {table.quiet}"]
     title = table.title + f" ({most} of {len(changed)})" * (len(changed) > most)

@@ -14,7 +14,6 @@ _BASES = {
     "step": "the step",
     "unprofiled_step": "the unprofiled step",
     "latency": "median latency",
-    "unprofiled_latency": "unprofiled median latency",
     "duration": "the capture's duration",
     "kernel_time": "kernel time",
 }
@@ -50,13 +49,22 @@ class Row(NamedTuple):
     size: float  # How much it changed, on a scale of its table's own. 0 for noise.
     tone: str = ""
     detail: str = ""
+    unclear: bool = False  # Within noise, but too large to leave out.
 
 
 class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[Row]
-    quiet: str  # What is said of the rows whose size is 0.
+    quiet: str  # What is said of the rows that aren't notable.
+
+    @property
+    def notable(self) -> list[Row]:
+        return sorted((row for row in self.rows if row.size or row.unclear), key=lambda row: -row.size)
+
+    @property
+    def others(self) -> list[Row]:
+        return [row for row in self.rows if not (row.size or row.unclear)]
 
 
 def verdict(comparison: Comparison) -> tuple[str, str]:
@@ -67,7 +75,7 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
     word = "No clear change" if change.verdict == "same" else change.verdict.capitalize()
     noise = f"noise {100 * change.noise_ms / change.before_ms:.1f}%" if change.before_ms else ""
     figures = f"{change.change_pct:+.1f}%; {noise if change.spread_known else 'noise unknown'}"
-    moved = f"went from {as_ms(change.before_ms)} to {as_ms(change.after_ms)}"
+    moved = f"went from {_time(change.before_ms)} to {_time(change.after_ms)}"
     return f"{word}: {_BASES[comparison.basis]} {moved} ({figures}).", _TONES.get(change.verdict, "")
 
 
@@ -94,7 +102,7 @@ def findings(comparison: Comparison) -> Table:
     rows = [
         Row(
             row.title or row.id,
-            [*(as_ms(gain) if gain is not None else "-" for gain in (row.before_ms, row.after_ms)), "", "", row.status],
+            [*(_time(gain) if gain is not None else "-" for gain in (row.before_ms, row.after_ms)), row.status, "", ""],
             1,
             _TONES[row.status],
             row.fix * (row.status != "fixed"),
@@ -123,14 +131,13 @@ def breakdown(comparison: Comparison) -> Table:
 
 def phases(comparison: Comparison) -> Table:
     rows = [
-        _judged(f"{row.name} ({where})", change, row.status)
+        _judged(comparison, f"{row.name} ({where})", change, row.status)
         for row in comparison.phases
         for where, change in (("host", row.host), ("kernels", row.gpu), ("copies", row.copy))
         if change and (change.before_ms or change.after_ms)
     ]
     if comparison.outside_phases:
-        rows.append(_judged("outside any phase (host)", comparison.outside_phases, "both"))
-    rows.sort(key=lambda row: -row.size)
+        rows.append(_judged(comparison, "outside any phase (host)", comparison.outside_phases, "both"))
     return Table(f"phases{per(comparison)}", ["before", "after", "change", "noise", ""], rows, "within noise")
 
 
@@ -138,7 +145,7 @@ def kernels(comparison: Comparison) -> Table:
     rows = []
     for row in comparison.kernels:
         counts = dict.fromkeys(_number(count) for count in (row.before_count, row.after_count))
-        judged = _judged(row.short_name, row.time, row.status)
+        judged = _judged(comparison, row.short_name, row.time, row.status)
         if comparison.unit == "launch" and row.status != "both":
             judged = judged._replace(size=0, tone="")
         rows.append(judged._replace(detail=f"{row.name}\nLaunches: {' to '.join(counts)}"))
@@ -146,21 +153,22 @@ def kernels(comparison: Comparison) -> Table:
     return Table(f"kernels{per(comparison)}", ["before", "after", "change", "noise", ""], rows, quiet)
 
 
-def _judged(name: str, change: Change, status: str) -> Row:
-    real = change.verdict != "same"
+def _judged(comparison: Comparison, name: str, change: Change, status: str) -> Row:
+    real, whole = change.verdict != "same", comparison.headline
+    large = whole is not None and abs(change.change_ms) > max(whole.before_ms * 0.02, change.before_ms * 0.25)
     cells = [
-        "-" if status == "new" else as_ms(change.before_ms),
-        "-" if status == "gone" else as_ms(change.after_ms),
-        _signed(change.change_ms, as_ms),
-        as_ms(change.noise_ms) if change.spread_known else "unknown",
-        change.verdict * real if status == "both" else status,
+        "-" if status == "new" else _time(change.before_ms),
+        "-" if status == "gone" else _time(change.after_ms),
+        _signed(change.change_ms, _time),
+        _time(change.noise_ms) if change.spread_known else "unknown",
+        status if status != "both" else change.verdict if real else "unclear" * large,
     ]
-    return Row(name, cells, abs(change.change_ms) * real, _TONES.get(change.verdict, ""))
+    return Row(name, cells, abs(change.change_ms) * real, _TONES.get(change.verdict, ""), unclear=large and not real)
 
 
 def _figure(row: Figure) -> Row:
     share = row.name.endswith("_pct")
-    show = as_pct if share else as_ms if row.name.endswith("_ms") else as_size if "bytes" in row.name else _number
+    show = as_pct if share else _time if row.name.endswith("_ms") else as_size if "bytes" in row.name else _number
     if row.before is None or row.after is None:
         return Row(LABELS[row.name], [show(row.before), show(row.after), "", "", ""], 0)
     moved = row.after - row.before
@@ -170,7 +178,13 @@ def _figure(row: Figure) -> Row:
 
 
 def _signed(value: float, show: Callable[[float], str]) -> str:
-    return ("+" if value > 0 else "-" if value < 0 else "") + show(abs(value))
+    size = show(abs(value))
+    return size if size == show(0) else f"{'+' if value > 0 else '-'}{size}"
+
+
+def _time(ms: float | None) -> str:
+    """Kernels and their changes are often far under a millisecond."""
+    return f"{ms * 1000:.1f} us" if ms and ms < 0.1 else as_ms(ms)
 
 
 def _number(value: float | None) -> str:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from stepsight.report.compare_html import render_html
 from stepsight.report.compare_terminal import render_text
 
-Basis = Literal["step", "unprofiled_step", "latency", "unprofiled_latency", "duration", "kernel_time"]
+Basis = Literal["step", "unprofiled_step", "latency", "duration", "kernel_time"]
 Unit = Literal["step", "call", "capture", "launch"]
 
 

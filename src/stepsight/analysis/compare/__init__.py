@@ -46,10 +46,9 @@ def compare_runs(before: Run, after: Run) -> Comparison:
     step_ms = min(change.before_ms, change.after_ms) if change else 0
     phases, outside = phase_changes(before, after, step_ms) if timelines else ([], None)
     kernels = kernel_changes(before, after, unit == "launch") if before.has_gpu and after.has_gpu else []
-    judged = [row.host for row in phases] + [row.time for row in kernels]
-    if (change is None or change.spread_known) and any(
-        row.verdict != "same" and not row.spread_known for row in judged
-    ):
+    judged = [each for row in phases for each in (row.host, row.gpu, row.copy) if each] + [row.time for row in kernels]
+    doubtful = any(each.verdict != "same" and not each.spread_known for each in judged)
+    if doubtful and (change is None or change.spread_known):  # Otherwise the headline's note says it.
         notes.append("Some changed rows have no known spread. They are judged against drift alone, so may be noise.")
     return Comparison(
         before=before.side(),

@@ -16,6 +16,7 @@ HOST_DRIFT_PCT = 5
 _GPU_BOUND_PCT = 90
 _UNLIKE_SLOWDOWN_PCT = 10
 _LEAST_SLOWDOWN_PCT = -5  # A profiler speeds nothing up, so under this the baseline caught warm-up or a stall.
+_MOST_SLOWDOWN_PCT = 100  # Over this, more than the profiler may have slowed the window.
 
 
 def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis | None, Change | None]:
@@ -43,6 +44,7 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
     if change.spread_known:
         notes.append(
             f"Noise is the 95% interval from the {before.unit}s' spread, widened by {drift}% for drift between runs."
+            + " A busy host can drift by far more." * (drift == HOST_DRIFT_PCT)
         )
     else:
         lacking = [name for name, run in (("before", before), ("after", after)) if run.spread.step_error_pct is None]
@@ -55,25 +57,25 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
 
 def _paces(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis, list[float | None]]:
     """The profiled times, unless the profiler cost the two runs differently and both were also timed without it."""
-    serving = before.unit == "call"
+    basis: Basis = "latency" if before.unit == "call" else "step"
     profiled, bare = [_profiled(before), _profiled(after)], [_unprofiled(before), _unprofiled(after)]
-    other_tool = before.summary.source.tool != after.summary.source.tool
     (old, new), (old_bare, new_bare) = profiled, bare
-    if old and new and old_bare and new_bare:
-        slowdowns = [100 * (old / old_bare - 1), 100 * (new / new_bare - 1)]
-        unlike = abs(slowdowns[0] - slowdowns[1]) > _UNLIKE_SLOWDOWN_PCT
-        costs = f"The profiled time is {slowdowns[0]:+.0f}% on the unprofiled before, and {slowdowns[1]:+.0f}% after"
-        # A server's latency moves with its traffic, so there a gap says little of the profiler.
-        wanted = other_tool or (unlike and not serving)
-        if wanted and min(slowdowns) >= _LEAST_SLOWDOWN_PCT and _as_recorded(before) and _as_recorded(after):
-            cautions.append(
-                f"{costs}, so the verdict is on the unprofiled. The tables are of the profiled: {_both(old, new)}."
-            )
-            notes.append("Unprofiled times have no spread of their own, and borrow the window's.")
-            return "unprofiled_latency" if serving else "unprofiled_step", bare
-        if unlike:
-            cautions.append(f"{costs}. The verdict is on the profiled. Unprofiled: {_both(old_bare, new_bare)}.")
-    return "latency" if serving else "step", profiled
+    if not (old and new and old_bare and new_bare):
+        return basis, profiled
+    then, now = 100 * (old / old_bare - 1), 100 * (new / new_bare - 1)
+    costs = f"The profiled time is {then:+.0f}% on the unprofiled before, and {now:+.0f}% after"
+    # Under one tool, a window that outgrew its baseline may be a job that slowed down, and must not be excused.
+    # Equal baselines are one measurement, which close windows of a job share.
+    flattered = then - now > _UNLIKE_SLOWDOWN_PCT and old_bare != new_bare
+    if (flattered or before.summary.source.tool != after.summary.source.tool) and _trusted(before) and _trusted(after):
+        cautions.append(
+            f"{costs}, so the verdict is on the unprofiled. The tables are of the profiled: {_both(old, new)}."
+        )
+        notes.append("Unprofiled times have no spread of their own, and borrow the window's.")
+        return "unprofiled_step", bare
+    if abs(then - now) > _UNLIKE_SLOWDOWN_PCT:
+        cautions.append(f"{costs}. The verdict is on the profiled. Unprofiled: {_both(old_bare, new_bare)}.")
+    return basis, profiled
 
 
 def _both(old: float, new: float) -> str:
@@ -92,14 +94,13 @@ def _unprofiled(run: Run) -> float | None:
     return positive(summary.serving.unprofiled_p50_ms if summary.serving else summary.steps.baseline_ms)
 
 
-def _as_recorded(run: Run) -> bool:
-    """Whether the baseline still belongs to the step time. If that was edited, it is the figure that was meant."""
+def _trusted(run: Run) -> bool:
+    """Whether a baseline is of the same work as the window. If the step time was edited, it no longer is."""
     steps = run.summary.steps
-    if run.summary.serving:
-        return True
     if steps.mean_ms is None or steps.baseline_ms is None or steps.slowdown_pct is None:
         return False
-    return math.isclose(steps.mean_ms, steps.baseline_ms * (1 + steps.slowdown_pct / 100), rel_tol=1e-3)
+    as_recorded = math.isclose(steps.mean_ms, steps.baseline_ms * (1 + steps.slowdown_pct / 100), rel_tol=1e-3)
+    return as_recorded and _LEAST_SLOWDOWN_PCT <= steps.slowdown_pct <= _MOST_SLOWDOWN_PCT
 
 
 def gate(comparison: Comparison, limit_pct: float) -> Gate:

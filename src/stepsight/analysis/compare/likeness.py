@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ def cautions_of(before: Run, after: Run) -> Iterator[str]:
     yield from _kinds(before, after)
     if before.has_gpu != after.has_gpu:
         yield f"Only {'before' if before.has_gpu else 'after'} has GPU activity, so kernels are not compared."
-    elif old.gpu.devices and new.gpu.devices and Counter(old.gpu.devices) != Counter(new.gpu.devices):
+    elif _other_gpus(old.gpu.devices, new.gpu.devices):
         yield f"The GPUs differ: {_gpus(old.gpu.devices)} before, and {_gpus(new.gpu.devices)} after."
     if before.has_gpu and after.has_gpu and bool(old.gpu.graph_ms) != bool(new.gpu.graph_ms):
         which = "before" if old.gpu.graph_ms else "after"
@@ -53,6 +54,12 @@ def _kinds(before: Run, after: Run) -> Iterator[str]:
         )
     elif before.unit == "capture":
         yield "Without steps these are totals, which compare only if both captures hold the same amount of work."
+
+
+def _other_gpus(old: list[str], new: list[str]) -> bool:
+    """Where a capture doesn't name its GPUs, only their number can be compared."""
+    unnamed = any(re.fullmatch(r"GPU \d+", name) for name in old + new)
+    return bool(old and new) and (len(old) != len(new) if unnamed else sorted(old) != sorted(new))
 
 
 def _gpus(devices: list[str]) -> str:
