@@ -84,6 +84,20 @@ def test_a_step_of_several_processes_ends_with_the_last():
     assert sum(summary.spread.step_ms) == summary.window_ms == 33
 
 
+def test_steps_add_up_however_they_overlap():
+    random = np.random.default_rng(0)
+
+    def times(count):
+        return sorted(random.integers(0, 30, count).tolist())
+
+    for _ in range(25):
+        groups = [span(name, *times(2)) for name in ["step"] * 6 + ["optimizer", "forward"]]
+        groups += [kernel(*times(3)) for _ in range(8)]
+        owners = random.integers(1, 3, len(groups)).tolist()
+        summary = analyse(*([each | {"pid": pid} for each in group] for group, pid in zip(groups, owners, strict=True)))
+        assert sum(summary.spread.step_ms) == pytest.approx(summary.window_ms)
+
+
 def test_a_phase_has_the_error_of_its_own_times():
     def inside(number, start, end):
         return span("forward", start, start + 2 + number) + kernel(start + 1, start + 1, start + 4 + 2 * (number % 2))

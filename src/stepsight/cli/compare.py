@@ -26,7 +26,7 @@ def compare(
         str | None, typer.Option(metavar="REGEX", help="The ranges that are steps, where a file marks none.")
     ] = None,
 ) -> None:
-    """Say what changed per step between two runs, and whether it is more than noise."""
+    """Compare two runs. Says what changed per step, and whether it is more than noise."""
     from stepsight import comparing
 
     comparison = comparing.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)
