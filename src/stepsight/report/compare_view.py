@@ -156,11 +156,12 @@ def kernels(comparison: Comparison) -> Table:
 def _judged(comparison: Comparison, name: str, change: Change, status: str) -> Row:
     real, whole = change.verdict != "same", comparison.headline
     large = whole is not None and abs(change.change_ms) > max(whole.before_ms * 0.02, change.before_ms * 0.25)
+    noise = "over 100%" if change.noise_ms > max(change.before_ms, change.after_ms) else _time(change.noise_ms)
     cells = [
         "-" if status == "new" else _time(change.before_ms),
         "-" if status == "gone" else _time(change.after_ms),
         _signed(change.change_ms, _time),
-        _time(change.noise_ms) if change.spread_known else "unknown",
+        noise if change.spread_known else "unknown",
         status if status != "both" else change.verdict if real else "unclear" * large,
     ]
     return Row(name, cells, abs(change.change_ms) * real, _TONES.get(change.verdict, ""), unclear=large and not real)
