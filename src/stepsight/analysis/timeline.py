@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepsight.analysis.intervals import covering, subtract, union
+from stepsight.analysis.intervals import covering
 from stepsight.analysis.kernel_names import is_communication, short_name, uses_tensor_cores
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.timeline_focus import Focus, find_focus
@@ -80,7 +80,7 @@ def _gpu_lanes(capture: Capture, scope: Scope, summary: Summary, focus: Focus, n
         yield (group, "kernels"), own[own["kind"].isin(TENSOR_CORE_KINDS.values())]
         yield (group, "communication"), own[own["kind"] == "communication"]
         yield (group, "copies"), own[own["kind"] == "copy"]
-        gaps = subtract(union([focus.start], [focus.end]), covering(own))
+        gaps = np.concatenate([[focus.start], covering(own).ravel(), [focus.end]]).reshape(-1, 2)
         yield (group, "idle"), _plain(pd.DataFrame(gaps, columns=["start", "end"]).assign(name="idle"), "idle")
 
 
@@ -89,17 +89,22 @@ def _work_in_view(capture: Capture, summary: Summary, focus: Focus) -> pd.DataFr
         rows[(rows["end"] > focus.start) & (rows["start"] < focus.end)] for rows in capture.work
     )
     judged = {row.name: row.tensor_core for row in summary.kernel_rows}
-    kinds = {
-        name: "communication"
-        if is_communication(name)
-        else TENSOR_CORE_KINDS[judged[name] if name in judged else uses_tensor_cores(name)]
-        for name in kernels["name"].unique()
-    }
+    codes, names = pd.factorize(kernels["name"])
+    uses = (judged[name] if name in judged else uses_tensor_cores(name) for name in names)
+    kinds = [
+        "communication" if is_communication(name) else TENSOR_CORE_KINDS[use]
+        for name, use in zip(names, uses, strict=True)
+    ]
+
+    def column(values: list[str]) -> pd.Series[Any]:
+        """As shared objects. pandas would copy a million long strings at each selection."""
+        return pd.Series(np.array(values, dtype=object)[codes], index=kernels.index, dtype=object)
+
     crossing = copies["direction"].isin(["h2d", "d2h"])
     ways = zip(copies["direction"], copies["pageable"].where(crossing, UNKNOWN), strict=True)
     whole = (copies["start"] >= focus.start) & (copies["end"] <= focus.end)  # Else its bandwidth would come out wrong.
     tables = [
-        kernels.assign(kind=kernels["name"].map(kinds), bytes=UNKNOWN),
+        kernels.assign(name=column(list(names)), kind=column(kinds), bytes=UNKNOWN),
         graphs.assign(name="CUDA graph, traced as a whole", kind="unknown", bytes=UNKNOWN),
         memsets.assign(name="memset", kind="copy", bytes=UNKNOWN),
         copies.assign(

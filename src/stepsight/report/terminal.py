@@ -44,9 +44,6 @@ def render_text(summary: Summary) -> str:
 
 
 def _lines(summary: Summary, detail: _Detail) -> list[str]:
-    measured = tables.measured(summary, detail.kernels)
-    # From ncu alone, its table already lists the kernels.
-    kernels = [] if measured.rows and summary.window_ms is None else _table(tables.kernels(summary, detail.kernels))
     blocks = [
         _wrap(view.title(summary), "", "  "),
         _wrap(view.verdict(summary), "  ", "  "),
@@ -56,8 +53,8 @@ def _lines(summary: Summary, detail: _Detail) -> list[str]:
         _table(tables.handlers(summary, detail.phases)),
         _table(tables.phases(summary, detail.phases)),
         _table(tables.copies(summary)),
-        kernels,
-        _table(measured),
+        _table(tables.kernels(summary, detail.kernels)),
+        _table(tables.measured(summary, detail.kernels)),
         _table(tables.advice(summary, detail.advice)),
         [line for note in summary.notes for line in _wrap(note, "  - ", "    ")],
     ]

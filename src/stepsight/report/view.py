@@ -76,7 +76,9 @@ def headlines(summary: Summary) -> list[Headline]:
         return rows
     unit = per_unit(summary)
     launches, time = f"{as_count(summary, gpu.kernel_count)} kernels{unit}", as_ms(summary.per_step(gpu.kernel_ms))
-    unknown = f"of kernel time; {as_pct(tensor.unknown_time_pct)} is unknown"
+    unknown = "of kernel time"
+    if tensor.unknown_time_pct is not None:
+        unknown += f"; {as_pct(tensor.unknown_time_pct)} is unknown"
     sampled = "no counters" if tensor.active_pct is None else "of the tensor pipes' peak, from counters"
     exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} of copying with no kernel running"
     tensor_rows = [
