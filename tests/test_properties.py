@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stepsight import markers
-from stepsight.analysis.intervals import contains, intersect, length, union
+from stepsight.analysis.intervals import contains, intersect, length, subtract, union
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend
 from stepsight.engine import Engine
@@ -34,7 +34,7 @@ def test_intervals_behave_like_sets_of_instants():
     rng, times = random.Random(1), np.arange(-25, 80)
     for _ in range(1000):
         (a, in_a), (b, in_b) = random_intervals(rng), random_intervals(rng)
-        for intervals, instants in ((a, in_a), (intersect(a, b), in_a & in_b)):
+        for intervals, instants in ((a, in_a), (intersect(a, b), in_a & in_b), (subtract(a, b), in_a - in_b)):
             assert (np.diff(intervals.ravel()) > 0).all()
             assert length(intervals) == len(instants)
             assert set(times[contains(intervals, times)]) == instants

@@ -31,6 +31,9 @@ class BaseCallback:
         slow_factor: float | None = None,
         cooldown_s: float = DEFAULTS.cooldown_s,
         max_disk_gb: float | None = DEFAULTS.max_disk_gb,
+        live_interval_s: float | None = DEFAULTS.live_interval_s,
+        dcgm_url: str | None = None,
+        prometheus: bool | int | str | None = None,
     ) -> None:
         self._settings = front_end_settings(locals())
         self.summaries: list[Summary] = []

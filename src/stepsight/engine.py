@@ -17,6 +17,7 @@ from stepsight.capture.choose import advise_on_tool, choose_backend
 from stepsight.capture.recording import ANOTHER_WINDOW, Recording
 from stepsight.capture.sigterm import SigtermGuard
 from stepsight.ending import end_job
+from stepsight.live.monitor import Monitor
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S, Results
 from stepsight.settings import DEFAULT_OUT_DIR, DEFAULTS, Settings
@@ -70,7 +71,9 @@ class Engine:
         self.triggers = Triggers(settings, _PACE_BLOCK)
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
         self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner)
-        self.results = Results(self._trackers.for_logging, settings.upload_raw, self.warner, settings.max_disk_gb)
+        self._position = (0, 0)  # The latest step's number, and its place on the tracker's axis.
+        self._live = Monitor(settings, self._out_dir, self.warner, lambda: self._position)
+        self.results = Results(self._trackers.for_logging, settings, self.warner, self._live.show)
         self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
         self._baseline = Baseline()
         self._baseline_ms: float | None = None
@@ -89,6 +92,10 @@ class Engine:
     def in_step(self) -> bool:
         return self._step is not None
 
+    @property
+    def _has_logged(self) -> bool:
+        return bool(self.results.summaries) or self._trackers.has_live
+
     @_harmless
     def begin_step(self, number: int | None = None, global_step: int | None = None) -> None:
         """`global_step` is the step's place on the tracker's axis, where that is not its number."""
@@ -97,11 +104,12 @@ class Engine:
         if number is not None:
             self.next_number = number
         number = self.next_number
+        self._position = (number, number if global_step is None else global_step)
         if self._pid is None:
             self._begin_run(number)
         self._end_job_if_done()
         if not self._rank:
-            self._follow_schedule(number, number if global_step is None else global_step)
+            self._follow_schedule(*self._position)
         self._step = ranges.begin(markers.STEP, number)
 
     @_harmless
@@ -170,12 +178,13 @@ class Engine:
         self._pid = None
         atexit.unregister(self._close_for_good)
         self.triggers.stop_listening()
+        self._live.stop()
         self._interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
         if not self._rank:
             self._explain_no_window(advise=error is None)
         told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
         self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
-        if self.results.summaries:
+        if self._has_logged:
             self._trackers.settle()  # A spawned worker may end without running its exit handlers.
         self._sigterm.remove()
         if self.results.pending:
@@ -191,6 +200,7 @@ class Engine:
         if not self._rank:
             advise_on_tool(self._settings.tool, self.warner)
             self.triggers.listen(self.warner)
+        self._live.start(self._rank)
 
     def _end_job_if_done(self) -> None:
         """Every rank ends at the same step, so that none waits in a collective."""
@@ -205,7 +215,7 @@ class Engine:
     def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
         if self._pid == os.getpid():
             self.close(patience_s=patience_s)
-            if self.results.summaries:
+            if self._has_logged:
                 self._trackers.flush()
 
     def _follow_schedule(self, number: int, global_step: int) -> None:
@@ -214,7 +224,7 @@ class Engine:
         if self._recording is not None:
             self._recording.resume()
             return
-        if self.results.pending:
+        if self.results.pending or self._live.readings:
             self._deliver()
         self.triggers.look()
         window = self._schedule.upcoming(number)
@@ -294,6 +304,7 @@ class Engine:
         self._deliver()
 
     def _deliver(self, patience_s: float = 0) -> None:
+        self._trackers.log_live(self._live.take(), self.close)
         if self.results.deliver(patience_s):
             self._baseline.pause()
         if not self.results.pending:

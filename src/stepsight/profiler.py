@@ -36,6 +36,9 @@ class Profiler:
         slow_factor: Record a window when steps turn so many times slower than their recent median.
         cooldown_s: The least time between two such windows.
         max_disk_gb: Past this, the oldest raw captures in `out_dir` are removed. None keeps them all.
+        live_interval_s: The time that each reading of the always-on counters covers. None turns them off.
+        dcgm_url: A dcgm-exporter's page, for those counters on a GPU from before Hopper.
+        prometheus: Serve metrics on loopback: on this port, or with True on 9464. Or give "HOST:PORT".
     """
 
     def __init__(
@@ -54,6 +57,9 @@ class Profiler:
         slow_factor: float | None = None,
         cooldown_s: float = DEFAULTS.cooldown_s,
         max_disk_gb: float | None = DEFAULTS.max_disk_gb,
+        live_interval_s: float | None = DEFAULTS.live_interval_s,
+        dcgm_url: str | None = None,
+        prometheus: bool | int | str | None = None,
     ) -> None:
         settings = front_end_settings(locals())
         self._engine = None if disabled() else Engine(settings)

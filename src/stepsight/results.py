@@ -17,7 +17,7 @@ from pathlib import Path
 from stepsight.capture.backend import Recorded
 from stepsight.errors import StepsightError
 from stepsight.messages import Warner, say
-from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE, launch_details
+from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings, launch_details
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
 from stepsight.tools import helper_environment, start_helper
 from stepsight.trackers import Tracker
@@ -79,15 +79,16 @@ class Results:
     def __init__(
         self,
         find_trackers: Callable[[], list[Tracker]],
-        upload_raw: bool,
+        settings: Settings,
         warner: Warner,
-        max_disk_gb: float | None = None,
+        on_summary: Callable[[Summary], None] = lambda summary: None,
     ) -> None:
-        self._max_disk_gb = max_disk_gb
+        self._on_summary = on_summary
+        self._max_disk_gb = settings.max_disk_gb
         self.summaries: list[Summary] = []
         self.pending: deque[_Analysis] = deque()
         self._find_trackers = find_trackers
-        self._upload_raw = upload_raw
+        self._upload_raw = settings.upload_raw
         self._warner = warner
 
     def submit(self, recorded: Recorded) -> None:
@@ -116,6 +117,7 @@ class Results:
             if not launch_details().get("launcher_reports"):
                 show(summary, folder)
             self.summaries.append(summary)
+            self._on_summary(summary)
             files = window_files(summary, folder, self._upload_raw)
             for tracker in self._find_trackers():
                 with self._warner.attempt(f"log a window to {tracker}"):

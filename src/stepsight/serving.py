@@ -74,6 +74,9 @@ def profiled(  # type: ignore[misc]
     cooldown_s: float = DEFAULTS.cooldown_s,
     max_disk_gb: float | None = DEFAULTS.max_disk_gb,
     time_limit_s: float = DEFAULTS.time_limit_s,
+    live_interval_s: float | None = DEFAULTS.live_interval_s,
+    dcgm_url: str | None = None,
+    prometheus: bool | int | str | None = None,
 ) -> Any:
     """Make each call of a function, coroutine or generator a step. A streamed response lasts to its last chunk.
 

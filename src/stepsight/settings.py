@@ -7,8 +7,9 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps o
 CAP_VARIABLE = "STEPSIGHT_MAX_DISK_GB"  # JSON for the analysis process.
 DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
+PROMETHEUS_PORT = 9464
 TRACKER_NAMES = ("wandb",)
+_OFF = ("", "0", "false", "no", "off", "none")
 
 
 def disabled() -> bool:
-    return os.environ.get("STEPSIGHT_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get("STEPSIGHT_DISABLE", "").strip().lower() not in _OFF
 
 
 def launch_details() -> dict[str, Any]:
@@ -68,6 +71,9 @@ class Settings:
     cooldown_s: float = 600
     max_disk_gb: float | None = 5
     time_limit_s: float = 30
+    live_interval_s: float | None = 5
+    dcgm_url: str | None = field(default=None, repr=False)  # It can hold a password.
+    prometheus: tuple[str, int] | None = None
 
 
 DEFAULTS = Settings(20, 5, None, None, None, None, False)
@@ -77,16 +83,67 @@ _MEASURES = {
     "cooldown_s": (0, True, False),
     "max_disk_gb": (0, True, True),
     "time_limit_s": (0, False, False),
+    "live_interval_s": (1, True, True),
 }
 
 
 def front_end_settings(given: Mapping[str, Any]) -> Settings:
     """From a front end's arguments, by name."""
     names = ("skip", "count", "every", "out_dir", "trackers", "tool", "upload_raw")
-    return make_settings(
+    settings = make_settings(
         selection=make_selection(given["launch_skip"], given["launch_count"], given["kernel"]),
         **{name: given[name] for name in (*names, *_MEASURES) if name in given},
     )
+    live = {name: check(given[name]) for name, check in LIVE_OPTIONS.items()}
+    for name, check in LIVE_OPTIONS.items():
+        variable = f"STEPSIGHT_{name.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            try:
+                live[name] = check(_from_text(text))
+            except SettingsError as error:
+                say(f"warning: {variable} is ignored: {error}")
+    return replace(settings, **live)
+
+
+def _from_text(text: str) -> Any:
+    if text.lower() in _OFF:
+        return None
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else float(text)
+    return text.lower() in ("true", "yes", "on") or text
+
+
+def _address(given: Any) -> tuple[str, int] | None:
+    if given is None or given is False:
+        return None
+    host, _, port = str(PROMETHEUS_PORT if given is True or given == 1 else given).strip().rpartition(":")
+    if not (port.isdecimal() and len(port) < 6 and int(port) < 2**16) or "/" in host:
+        raise SettingsError(f'prometheus is {given!r}; it must be True, a port, or "HOST:PORT".')
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _url(given: Any) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str) or not re.fullmatch(r"https?://\S+|[^\s/]+:\d+(/\S*)?", given.strip(), re.I):
+        raise SettingsError("dcgm_url must be a dcgm-exporter's address, such as http://localhost:9400/metrics.")
+    return given.strip() if "://" in given else f"http://{given.strip()}"
+
+
+# Each has a variable, STEPSIGHT_ and its name in capitals, which overrides the script.
+LIVE_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "live_interval_s": lambda given: check_measure("live_interval_s", given),
+    "dcgm_url": _url,
+    "prometheus": _address,
+}
+
+
+def set_live_options(**given: object) -> None:
+    """For the jobs that this process starts. They are kept out of the launcher's flags, which a dry run prints."""
+    for name, value in given.items():
+        if value is not None:
+            LIVE_OPTIONS[name](_from_text(text := str(value or 0)))
+            os.environ[f"STEPSIGHT_{name.upper()}"] = text
 
 
 def check_measure(name: str, value: Any) -> float | None:

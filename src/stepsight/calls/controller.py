@@ -20,6 +20,7 @@ from stepsight.capture.recording import Recording
 from stepsight.capture.sigterm import SigtermGuard
 from stepsight.ending import end_server
 from stepsight.generators import running_loop
+from stepsight.live.monitor import Monitor
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S, Results
 from stepsight.settings import DEFAULT_OUT_DIR, Settings, launch_details
@@ -60,7 +61,9 @@ class Controller:
         self._schedule = Schedule(settings.skip, settings.count, settings.every)
         self.triggers = Triggers(settings, _PACE_BLOCK)
         self._trackers = Trackers(settings.trackers, (), "stepsight", self.warner, starts_run=True)
-        self._results = Results(self._trackers.for_logging, settings.upload_raw, self.warner, settings.max_disk_gb)
+        self._live = Monitor(settings, self._out_dir, self.warner, self._position)
+        self._live_from: int | None = 0  # The call with which live counters start, while they are stopped.
+        self._results = Results(self._trackers.for_logging, settings, self.warner, self._live.show)
         self._results.summaries = summaries
         self._sigterm = SigtermGuard(lambda: self.close(HURRIED_WAIT_S, for_good=True))
 
@@ -95,7 +98,7 @@ class Controller:
             self._order("the process ended" if for_good else "close() was called", patience_s)
             if self._results.pending:
                 say(f"the analysis is still running, and will leave its summary under {self._out_dir}.")
-            elif self._results.summaries:
+            elif self._results.summaries or self._trackers.has_live:
                 (self._trackers.flush if for_good else self._trackers.settle)()
             self._sigterm.remove()
         if for_good and self._owes_explanation and (calls := self.board.next_number()):
@@ -134,10 +137,10 @@ class Controller:
             opened, wanted = self._opened, self._wanted(number + (not begins))
             self._launch()
             (self._sigterm.install if wanted or self._window or self._results.pending else self._sigterm.remove)()
-            if not wanted:
-                return
             in_loop = running_loop() is not None
             self._trackers.in_server = in_loop or threading.current_thread() is not threading.main_thread()
+            if not wanted:
+                return
             waits = begins and not (self._waited or in_loop or self.board.open)
             if waits:  # It holds up no other call, and a script's calls would outrun the window.
                 self._waited = True
@@ -176,6 +179,7 @@ class Controller:
         if launch_details().get("ncu_attaches"):
             self.warner.warn("a server can hang under an ncu that has yet to attach. Give `stepsight run` --server.")
         self._choose_quiet_calls()
+        self._start_live()
         while not (self._retired and self._orders.empty() and not self._window and not self._results.pending):
             order = None
             with suppress(queue.Empty):
@@ -185,6 +189,22 @@ class Controller:
             if order is not None:
                 order.done.set()
             self._choose_quiet_calls()
+        self._live.stop()
+
+    def _position(self) -> tuple[int, int]:
+        latest = max(self.board.next_number() - 1, 0)
+        return latest, latest
+
+    def _start_live(self) -> None:
+        if self._live_from is not None and self.board.next_number() > self._live_from and not self._retired:
+            self._live_from = None
+            self._live.start(device.global_rank())
+
+    def _log_live(self) -> None:
+        if readings := self._live.take():
+            if self._trackers.wants_own_run():
+                self._own_run.log_live(readings)
+            self._trackers.log_live(readings, self.close)
 
     def _choose_quiet_calls(self) -> None:
         """Only a call on the main thread can put the SIGTERM handler in, or take it out again."""
@@ -194,6 +214,7 @@ class Controller:
 
     def _tick(self) -> None:
         self._take_durations()
+        self._start_live()
         self.triggers.look()
         if (window := self._window) is not None:
             limit_s = self._settings.time_limit_s + window.backend.stall_s
@@ -204,6 +225,7 @@ class Controller:
         if self._window is None and self._wanted(self._reached):
             self._open_window()
         if self._window is None:
+            self._log_live()
             self._results.deliver()
         del self._results.summaries[:-KEPT_SUMMARIES]
 
@@ -211,6 +233,9 @@ class Controller:
         if self._window is not None:
             self._close_window(order.why)
         if order.patience_s is not None:
+            self._live.stop()
+            self._live_from = self.board.next_number()
+            self._log_live()
             self._results.deliver(order.patience_s)
 
     def _take_durations(self) -> None:

@@ -40,8 +40,8 @@ def on_job_gpu() -> Any:
 
 def spare_graph_captures() -> None:
     """Keep this thread's CUDA calls from breaking a graph that another thread is capturing."""
-    if cuda() is not None and (driver := _driver()):
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+    if cuda() is not None and (library := driver()):
+        library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 def drain() -> None:
@@ -54,15 +54,16 @@ def drain() -> None:
             event.synchronize()
 
 
-def _driver() -> ctypes.CDLL | None:
+def driver() -> ctypes.CDLL | None:
+    """CUDA's driver, if the job has loaded it."""
     with suppress(OSError, AttributeError):
         return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     return None
 
 
 def _call_driver(on: bool) -> bool:
-    driver = _driver()
-    return driver is not None and not (driver.cuProfilerStart if on else driver.cuProfilerStop)()
+    library = driver()
+    return library is not None and not (library.cuProfilerStart if on else library.cuProfilerStop)()
 
 
 def set_profiling(on: bool) -> bool:

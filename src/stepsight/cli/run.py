@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.settings import check_measure, make_selection
+from stepsight.settings import check_measure, make_selection, set_live_options
 
 
 class Tool(str, Enum):
@@ -62,6 +62,11 @@ def run(
     server: Annotated[
         bool | None, _flag("--server/--no-server", "ncu: whether the job is a server.  [default: by the script]")
     ] = None,
+    live_interval_s: Annotated[
+        float | None, typer.Option(help="The seconds in a reading of the live counters; 0 for none.  [default: 5]")
+    ] = None,
+    dcgm_url: Annotated[str | None, typer.Option(metavar="URL", help="A dcgm-exporter, for live counters.")] = None,
+    prometheus: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve metrics here.")] = None,
 ) -> None:
     """Run a job and record its windows with Nsight. These flags override the script's own settings."""
     if not sys.platform.startswith("linux"):
@@ -107,6 +112,7 @@ def run(
         **selection,
     }
     flags = {name: value for name, value in given.items() if value is not None}
+    set_live_options(live_interval_s=live_interval_s, dcgm_url=dcgm_url, prometheus=prometheus)
     if dry_run:
         print(describe_launch(command, flags, request, deep))
     else:

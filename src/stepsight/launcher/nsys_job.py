@@ -28,6 +28,7 @@ from stepsight.launcher.job import (
 )
 from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
+from stepsight.settings import DEFAULTS
 from stepsight.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
 
 _SHUTDOWN_WAIT_S = 15
@@ -94,7 +95,7 @@ def _finish_windows(session: NsysSession) -> None:
     if not processes.wait_until(lambda: not workers(), ANALYSIS_TIMEOUT_S):
         for pid in workers():
             processes.send(pid, signal.SIGKILL)
-    results = Results(list, upload_raw=False, warner=Warner())
+    results = Results(list, replace(DEFAULTS, max_disk_gb=None), Warner())
     for window in windows[: -1 if session.recording else None]:
         if window.raw is not None and window.raw.exists():  # Its worker died.
             results.submit(window)

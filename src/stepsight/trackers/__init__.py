@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stepsight.classes import is_a
+from stepsight.live.reading import Reading
 from stepsight.messages import Warner
 from stepsight.settings import launch_details
 from stepsight.summary import Summary
@@ -32,6 +33,7 @@ class Trackers:
         self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
         self._starts_run = starts_run
         self.in_server = False  # A server may never log a row for a window's to ride with.
+        self.has_live = False
 
     def wants_own_run(self) -> bool:
         return any(isinstance(each, str) for each in self._named or ()) and self._active_run() is None
@@ -51,6 +53,17 @@ class Trackers:
         """Where the launcher completes the summary, it is the one to log to W&B."""
         handed_over = launch_details().get("launcher_reports")
         return [tracker for tracker in self.find() if not (handed_over and isinstance(tracker, WandbTracker))]
+
+    def log_live(self, readings: list[Reading], before_finish: Callable[[], None]) -> None:
+        """To the trackers that have a method of this name. It must return at once."""
+        for tracker in self.find() if readings else ():
+            self.has_live = True
+            if isinstance(tracker, WandbTracker):
+                tracker.rows.before_finish.add(before_finish)
+            if hasattr(tracker, "log_live"):
+                with self._warner.attempt(f"log live counters to {tracker}"):
+                    for reading in readings:
+                        tracker.log_live(reading)
 
     def hand_over(self, upload_raw: bool) -> None:
         details = launch_details()

@@ -3,35 +3,41 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from stepsight.messages import Warner
 
 
 class Background:
-    """Runs calls one after another, on threads that don't keep the process alive."""
+    """Runs calls one after another, on a thread that doesn't keep the process alive and ends when none is left."""
 
     def __init__(self) -> None:
-        self._last: threading.Thread | None = None
+        self._calls: deque[tuple[Callable[[], None], Warner, str]] = deque()  # The running one stays first.
+        self._changed = threading.Condition()
 
     def start(self, call: Callable[[], None], warner: Warner, action: str) -> None:
-        previous = self._last
-
-        def in_turn() -> None:
-            if previous is not None:
-                previous.join()
-            with warner.attempt(action):
-                call()
-
-        thread = threading.Thread(target=in_turn, name="stepsight-tracker", daemon=True)
+        with self._changed:
+            self._calls.append((call, warner, action))
+            if len(self._calls) > 1:
+                return
         try:
-            thread.start()
-            self._last = thread
+            threading.Thread(target=self._run, name="stepsight-tracker", daemon=True).start()
         except RuntimeError:  # Some versions of Python start no thread in an exit handler.
-            thread.run()
+            self._run()
 
     def wait(self, timeout_s: float) -> bool:
         """Say whether every call has ended."""
-        if self._last is not None:
-            self._last.join(timeout_s)
-        return self._last is None or not self._last.is_alive()
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._calls, timeout_s)
+
+    def _run(self) -> None:
+        while True:
+            call, warner, action = self._calls[0]
+            with warner.attempt(action):
+                call()
+            with self._changed:
+                self._calls.popleft()
+                if not self._calls:
+                    self._changed.notify_all()
+                    return

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.trackers.scalars import axis_step, scalars
 
@@ -19,3 +20,6 @@ class LoggerTracker:
     def log(self, summary: Summary, files: list[Path]) -> None:
         self._logger.log_metrics(scalars(summary, self._prefix), step=axis_step(summary))
         self._logger.save()
+
+    def log_live(self, reading: Reading) -> None:
+        self._logger.log_metrics(reading.scalars(self._prefix), step=reading.global_step)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stepsight.live.reading import Reading
 from stepsight.messages import Warner
 from stepsight.report import counters
 from stepsight.report.view import TENSOR_CORE_WORDS
@@ -56,6 +57,10 @@ class WandbTracker:
         self.rows.background.start(partial(self.log_now, summary, files), self._warner, "log a window to W&B")
         self.rows.background.wait(PATIENCE_S)
 
+    def log_live(self, reading: Reading) -> None:
+        add = partial(self.rows.add_live, reading, self._prefix, self._counter_is_free)
+        self.rows.background.start(add, self._warner, "log live counters to W&B")
+
     def log_now(self, summary: Summary, files: list[Path]) -> None:
         import wandb
 
@@ -65,7 +70,7 @@ class WandbTracker:
             row[f"{self._prefix}/kernels"] = wandb.Table(**_kernel_table(summary))
         if (step := axis_step(summary)) is not None:
             row[AXIS] = step
-            self.run.define_metric("stepsight/*", step_metric=AXIS)
+            self.rows.define_axis("stepsight")
         self.rows.add(row, self._counter_is_free)
         self.run.summary.update(figures)  # Shown at once, even if the row waits.
 

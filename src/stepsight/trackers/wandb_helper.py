@@ -1,4 +1,4 @@
-"""The process that owns a server's W&B run. It reads a line for each window, and then finishes the run."""
+"""The process that owns a server's W&B run. It reads a line for each window or live reading, until the server ends."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 
 from stepsight.errors import StepsightError
+from stepsight.live.reading import Reading
 from stepsight.messages import Warner, say
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
 from stepsight.trackers.wandb import NOTHING_ABOUT_THIS_PROCESS, WandbTracker
+from stepsight.trackers.wandb_rows import Rows
 
 _ANALYSIS_WAIT_S = 200
 _FINISH_WAIT_S = 600
@@ -25,7 +28,12 @@ _FINISH_WAIT_S = 600
 def log_windows() -> None:
     warner, run = Warner(), None
     for line in sys.stdin:
-        folder, analysis, upload_raw = json.loads(line)
+        if "live" in (message := json.loads(line)):
+            with warner.attempt("log live counters to W&B"):
+                run = run or _start_run()
+                Rows.of(run).add_live(msgspec.convert(message["live"], Reading), "stepsight", True)
+            continue
+        folder, analysis, upload_raw = message["window"]
         if _await_summary(file := Path(folder, SUMMARY_FILE), analysis):
             with warner.attempt("log a window to W&B; `stepsight summarize --wandb` can do it later"):
                 run = run or _start_run()

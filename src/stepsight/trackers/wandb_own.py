@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import socket
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+from stepsight.live.reading import Reading
 from stepsight.messages import say
 from stepsight.tools import helper_environment, start_helper
 from stepsight.trackers.wandb_rows import FINAL_PATIENCE_S
@@ -25,10 +28,19 @@ class OwnRun:
 
     def expect(self, folder: Path, analysis: int, upload_raw: bool) -> None:
         """Have a window logged, once the process `analysis` has summarized it."""
+        self._input().write(json.dumps({"window": [str(folder), analysis, upload_raw]}).encode() + b"\n")
+
+    def log_live(self, readings: list[Reading]) -> None:
+        """Where the helper is stuck and its pipe has filled, they are only in their file."""
+        for reading in readings:
+            if select.select([], [pipe := self._input()], [], 0)[1]:
+                pipe.write(json.dumps({"live": reading}).encode() + b"\n")
+
+    def _input(self) -> IO[bytes]:
         if self._helper is None or self._helper.poll() is not None:
             self._helper = _start_owner()
         assert self._helper.stdin is not None
-        self._helper.stdin.write(json.dumps([str(folder), analysis, upload_raw]).encode() + b"\n")
+        return self._helper.stdin
 
     def finish(self) -> None:
         if helper := self.let_go():

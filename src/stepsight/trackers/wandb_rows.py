@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from stepsight.live.reading import Reading
 from stepsight.messages import say
 from stepsight.trackers.background import Background
+from stepsight.trackers.wandb_backlog import Backlog
 
 AXIS = "trainer/global_step"
 FINAL_PATIENCE_S = 30
@@ -26,6 +28,10 @@ def when_finishing(run: Any, call: Callable[[], None]) -> None:
         from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
         run._teardown_hooks.append(TeardownHook(call, TeardownStage.EARLY))
+
+
+def _live_row(reading: Reading, prefix: str) -> dict[str, Any]:
+    return {**reading.scalars(prefix), AXIS: reading.global_step}
 
 
 class Rows:
@@ -40,6 +46,8 @@ class Rows:
     def __init__(self, run: Any) -> None:
         self._run, self._pid = run, os.getpid()
         self._waiting: deque[dict[str, Any]] = deque()
+        self._backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)  # By the keys' prefix.
+        self._on_axis: set[str] = set()
         self._riding_at: int | None = None
         self._commits = 0
         self._our_axis: Any = None
@@ -54,12 +62,26 @@ class Rows:
             self._commit(row)
             return
         self._waiting.append(row)
-        if (step := self._run.step) != self._riding_at:  # A second row in the same step would replace the first.
-            row, self._riding_at = self._waiting.popleft(), step
-            if self._users_axis() is not None:  # The user logs this field too, and their value stands.
-                row = {key: value for key, value in row.items() if key != AXIS}
-            self._our_axis = row.get(AXIS, self._our_axis)
-            self._run.log(row, commit=False)
+        if self._seat_is_free():
+            self._ride(self._waiting.popleft())
+
+    def add_live(self, reading: Reading, prefix: str, counter_is_free: bool) -> None:
+        self.define_axis(f"{prefix}/live")
+        if counter_is_free and not self._user_sets_steps():
+            self._commit(_live_row(reading, prefix))
+            return
+        self._backlogs[prefix].add(reading)
+        if not self._seat_is_free():
+            return
+        if self._waiting:  # A window goes first.
+            self._ride(self._waiting.popleft())
+        elif latest := self._backlogs[prefix].for_a_ride():
+            self._ride(_live_row(latest, prefix))
+
+    def define_axis(self, prefix: str) -> None:
+        if prefix not in self._on_axis:
+            self._on_axis.add(prefix)
+            self._run.define_metric(f"{prefix}/*", step_metric=AXIS)
 
     def has_only_ours(self) -> bool:
         return bool(self._run.step <= self._commits)
@@ -85,14 +107,29 @@ class Rows:
                 if self._run.step == self._riding_at:
                     self._run.log({}, commit=True)
                 self._riding_at = None
-                while self._waiting:
-                    self._commit(self._waiting.popleft())
+            for prefix, backlog in self._backlogs.items():
+                self._waiting += [_live_row(reading, prefix) for reading in backlog.rest()]
+            rows, self._waiting = sorted(self._waiting, key=lambda row: row.get(AXIS, 0)), deque()
+            if rows:
+                self._commit(*rows)
 
-    def _commit(self, row: dict[str, Any]) -> None:
-        latest = self._users_axis()
+    def _seat_is_free(self) -> bool:
+        """A second row in the same step would replace the first."""
+        return bool(self._run.step != self._riding_at)
+
+    def _ride(self, row: dict[str, Any]) -> None:
+        if self._users_axis() is not None:  # The user logs this field too, and their value stands.
+            row = {key: value for key, value in row.items() if key != AXIS}
         self._our_axis = row.get(AXIS, self._our_axis)
-        self._commits += 1
-        self._run.log(row)
+        self._run.log(row, commit=False)
+        self._riding_at = self._run.step  # Read afterwards, since the job's thread may commit at any time.
+
+    def _commit(self, *rows: dict[str, Any]) -> None:
+        latest = self._users_axis()
+        for row in rows:
+            self._our_axis = row.get(AXIS, self._our_axis)
+            self._commits += 1
+            self._run.log(row)
         # A row without the field inherits its last value, and the run's summary shows that value. Put the user's back.
         if latest is not None and latest != row.get(AXIS, latest):
             self._run.log({AXIS: latest}, commit=False)

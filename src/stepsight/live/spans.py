@@ -1,0 +1,58 @@
+"""Cutting a run into spans that follow each other with no gap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stepsight.live.reading import Activity, Reading, merge
+
+SHORTEST_S = 1  # The counters lag, so a shorter span would be far off.
+
+
+class Moment(NamedTuple):
+    clock: float  # Monotonic seconds.
+    unix_time: float
+    step: int
+    global_step: int
+
+
+class Spans:
+    """A finished span is held back for a moment: if the run ends then, the short remainder joins it."""
+
+    def __init__(
+        self, take: Callable[[], dict[str, Activity]], publish: Callable[[Reading], None], every_s: float, now: Moment
+    ) -> None:
+        self._take, self._publish, self._every_s = take, publish, every_s
+        self._began = now
+        self._held: Reading | None = None
+
+    def advance(self, now: Moment) -> bool:
+        """Say whether a span ended."""
+        age = now.clock - self._began.clock
+        if age >= SHORTEST_S:
+            self._release()
+        if age >= self._every_s:
+            self._hold(self._cut(now))
+        return age >= self._every_s
+
+    def finish(self, now: Moment) -> None:
+        if now.clock - self._began.clock >= SHORTEST_S:
+            self._release()
+            self._hold(self._cut(now))
+        elif self._held is not None:
+            self._hold(merge([self._held, self._cut(now)]))
+        self._release()
+
+    def _cut(self, now: Moment) -> Reading:
+        began, self._began = self._began, now
+        gpus = {uuid: activity for uuid, activity in self._take().items() if activity != Activity()}
+        return Reading(gpus, now.clock - began.clock, began.step, now.step, now.global_step, now.unix_time)
+
+    def _hold(self, reading: Reading) -> None:
+        self._held = reading if reading.gpus else None
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self._publish(held)

@@ -1,0 +1,255 @@
+"""Live counters through each front end, from an exporter on loopback to real trackers and the endpoint."""
+
+import csv
+import itertools
+import re
+import socket
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from exporter import FIGURES, OTHER, OURS, exporter
+from prometheus_client.parser import text_string_to_metric_families
+from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for
+
+import stepsight
+from stepsight.live.endpoint import Endpoint
+from stepsight.live.reading import Activity, Reading
+from stepsight.settings import front_end_settings
+
+AXIS = "trainer/global_step"
+LIVE = "stepsight/live/"
+
+
+@pytest.fixture
+def source(monkeypatch):
+    with exporter() as server:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", OURS)
+        monkeypatch.setenv("STEPSIGHT_DCGM_URL", server.url)
+        monkeypatch.setenv("STEPSIGHT_LIVE_INTERVAL_S", "1")
+        yield server
+
+
+class Collector:
+    def __init__(self):
+        self.readings = []
+
+    def log(self, summary, files):
+        pass
+
+    def log_live(self, reading):
+        self.readings.append(reading)
+
+
+def whole_run(logged, last_step):
+    """The live rows, checked to cover every step and to hold the figures of the job's own GPU."""
+    rows = sorted(logged.rows(LIVE + "seconds"), key=lambda row: row[LIVE + "last_step"])
+    edges = [0] + [row[LIVE + "last_step"] for row in rows]
+    assert [row[LIVE + "first_step"] for row in rows] == edges[:-1]
+    assert edges[-1] == last_step
+    assert len(rows) >= 2
+    assert all({name: row[LIVE + name] for name in FIGURES} == FIGURES for row in rows)
+    assert (LIVE + "*", AXIS) in [(metric.glob_name, metric.step_metric) for metric in logged.metrics]
+    return rows
+
+
+def scrape(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    text = opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30).read().decode()
+    return {each.name: each for family in text_string_to_metric_families(text) for each in family.samples}
+
+
+def test_lightning_logs_the_whole_run_on_its_own_axis(source):
+    job = """
+        import time, lightning.pytorch as pl, tiny
+        from stepsight.lightning import StepsightCallback
+        class Slow(pl.Callback):
+            def on_train_batch_end(self, *args):
+                time.sleep(0.1)
+        callback, loggers = StepsightCallback(skip=None), [pl.loggers.WandbLogger(), pl.loggers.CSVLogger(".")]
+        trainer = tiny.trainer(pl, callback, Slow(), logger=loggers, accumulate_grad_batches=2)
+        trainer.fit(tiny.model_class(pl)(), tiny.loader(40))
+    """
+    run(PYTHON, script(f"import sys; sys.path.append({str(JOBS)!r})\nif True:{job}"))
+    logged = OfflineRun()
+    rows = whole_run(logged, 39)
+    assert [row[AXIS] for row in rows] == [row[LIVE + "last_step"] // 2 for row in rows]
+    assert [row[AXIS] for row in logged.rows("train_loss")] == list(range(20))
+    (file,) = Path().glob("lightning_logs/*/metrics.csv")
+    in_csv = [row for row in csv.DictReader(file.read_text().splitlines()) if row[LIVE + "seconds"]]
+    assert [int(row["step"]) for row in in_csv] == [row[AXIS] for row in rows]
+
+
+@pytest.mark.parametrize("logs", ["run.log({'loss': index})", "run.log({'loss': index}, step=index)", "pass"])
+def test_a_loop_logs_the_whole_run_and_moves_no_row(source, logs):
+    job = f"""
+        import time, stepsight, wandb
+        run = wandb.init()
+        for index in stepsight.Profiler(skip=10, count=2).steps(range(40)):
+            time.sleep(0.1)
+            {logs}
+        run.finish()
+    """
+    run(PYTHON, script(job))
+    logged = OfflineRun()
+    whole_run(logged, 39)
+    assert len(logged.rows("stepsight/step_ms")) == 1
+    assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(n, n) for n in range(40) if logs != "pass"]
+    (file,) = Path("stepsight-out").glob("live-*.csv")
+    saved = list(csv.DictReader(file.read_text().splitlines()))
+    assert {(row["gpu"], row["tensor_active_pct"], row["tensor_tflops_estimate"]) for row in saved} == {
+        (OURS, "25.0", "")
+    }
+    assert saved[-1]["last_step"] == "39"
+
+
+def test_a_server_with_no_run_gets_one_for_its_live_counters(source):
+    job = """
+        import time, stepsight
+        @stepsight.profiled(skip=None, trackers=["wandb"])
+        def handler():
+            time.sleep(0.1)
+        for _ in range(35):
+            handler()
+    """
+    run(PYTHON, script(job))
+    rows = OfflineRun().rows(LIVE + "seconds")
+    assert len(rows) >= 2
+    assert rows[0][LIVE + "first_step"] <= 1  # The thread starts with the first call.
+    assert all(a[LIVE + "last_step"] == b[LIVE + "first_step"] for a, b in itertools.pairwise(rows))
+    assert (rows[-1][AXIS], rows[-1][LIVE + "sm_active_pct"]) == (34, 75)
+
+
+def test_the_transformers_callback_logs_them_too(source):
+    from test_huggingface import Model, Samples, StepsightCallback, Trainer, TrainingArguments
+
+    callback = StepsightCallback(skip=None, trackers=[collector := Collector()])
+    arguments = TrainingArguments("out", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True, report_to=[])
+    Trainer(Model(), arguments, train_dataset=Samples(15, delay=0.1), callbacks=[callback]).train()
+    assert (collector.readings[0].first_step, collector.readings[-1].last_step) == (0, 14)
+
+
+def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(source, capsys, monkeypatch, token):
+    monkeypatch.setenv("STEPSIGHT_DCGM_URL", source.url.replace("//", f"//user:{token}@"))
+    good, source.page = source.page, source.page.replace(OURS, OTHER)
+    with stepsight.Profiler(skip=None, trackers=[collector := Collector()]) as profiler:
+        for index in profiler.steps(range(1000)):
+            time.sleep(0.05)
+            if source.requests == 3 and source.page != good:
+                source.page, mended_at = good, index
+            if collector.readings:
+                break
+    assert collector.readings[0].last_step >= mended_at
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert f"doesn't list the job's GPU, {OURS}" in warning
+    assert token not in warning
+
+
+def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(source):
+    source.page = None
+    job = """
+        import time, stepsight, stepsight.live.exporter
+        stepsight.live.exporter.TIMEOUT_S = 3600
+        with stepsight.Profiler(skip=None) as profiler:
+            for index in profiler.steps(range(15)):
+                time.sleep(0.1)
+        print(index)
+    """
+    assert run(PYTHON, script(job), timeout=120).stdout == "14\n"
+    assert source.requests == 1
+    assert not Path("stepsight-out").exists()
+
+
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine with no GPU")
+def test_no_source_is_said_once_a_process_and_not_when_turned_off():
+    job = script("""
+        import stepsight
+        for _ in range(2):
+            with stepsight.Profiler(skip=None) as profiler:
+                list(profiler.steps(range(3)))
+    """)
+    assert run(PYTHON, job).stderr == "stepsight: no live counters: this machine has no NVIDIA driver.\n"
+    assert run(*STEPSIGHT, "run", "--tool", "torch", "--live-interval-s", 0, "--", PYTHON, job).stderr == ""
+
+
+def test_a_job_serves_its_counters_and_window_on_the_next_free_loopback_port(source, capsys, monkeypatch):
+    monkeypatch.setenv("STEPSIGHT_JOB", name := 'my "job"\\\n{é}')
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        first = taken.getsockname()[1]
+        with stepsight.Profiler(skip=1, count=2, prometheus=first, trackers=[]) as profiler:
+            for _ in profiler.steps(range(2000)):
+                time.sleep(0.05)
+                if profiler.summaries and list(Path().glob("stepsight-out/live-*")):
+                    break
+    port = int(re.search(r"http://127\.0\.0\.1:(\d+)/metrics", capsys.readouterr().err)[1])
+    found = scrape(port)
+    assert port > first
+    assert found["stepsight_live_tensor_active_ratio"][1:3] == ({"job": name, "rank": "0", "UUID": OURS}, 0.25)
+    assert found["stepsight_live_pcie_rx_bytes_per_second"].value == 2e9
+    assert found["stepsight_window_step_seconds"].value == pytest.approx(profiler.summaries[0].steps.mean_ms / 1e3)
+    assert found["stepsight_step"].value > 2
+    assert not {"stepsight_window_gpu_busy_ratio", "stepsight_live_tensor_estimated_flops"} & set(found)
+
+
+def test_the_endpoint_gives_a_real_window_and_drops_a_stale_reading():
+    endpoint = Endpoint("127.0.0.1", 0, rank=3)
+    endpoint.summary = summary = stepsight.summarize(DATA / "gpt-pageable.sqlite.xz")
+    endpoint.reading = Reading({OURS: Activity(tensor_tflops_estimate=400)}, 5, 0, 1, 1, 0)
+    found = scrape(endpoint.port)
+    assert found["stepsight_window_copy_overhead_ratio"].value == pytest.approx(summary.copies.overhead_pct / 100)
+    assert found["stepsight_live_tensor_estimated_flops"].value == 400e12
+    assert {sample.labels["rank"] for sample in found.values()} == {"3"}
+    endpoint.reading_expires = time.monotonic()
+    assert not [name for name in scrape(endpoint.port) if "live" in name]
+    endpoint.close()
+
+
+def test_a_forked_worker_does_not_keep_the_port():
+    job = """
+        import os, psutil, stepsight, time
+        def ports():
+            return [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+        with stepsight.Profiler(skip=None, prometheus=0) as profiler, profiler.step():
+            while not stepsight.live.endpoint._shared:
+                time.sleep(0.01)
+            if not os.fork():
+                print(ports(), flush=True)
+                os._exit(0)
+            os.wait()
+            print(ports())
+    """
+    assert run(PYTHON, script(job), timeout=120).stdout == "[]\n['127.0.0.1']\n"
+
+
+def test_an_address_that_cannot_be_bound_is_a_warning(capsys):
+    said = []
+    with stepsight.Profiler(skip=None, prometheus="192.0.2.1:9464") as profiler, profiler.step():
+        wait_for(lambda: said.append(capsys.readouterr().err) or "can't be listened on" in "".join(said))
+    assert "the job goes on" in "".join(said)
+
+
+def settings(**given):
+    return front_end_settings(stepsight.profiled.__kwdefaults__ | given)
+
+
+@pytest.mark.parametrize(
+    ("given", "address"),
+    [(True, ("127.0.0.1", 9464)), (False, None), ("8000", ("127.0.0.1", 8000)), ("[::]:80", ("::", 80))],
+)
+def test_addresses(given, address):
+    assert settings(prometheus=given).prometheus == address
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"prometheus": 70000}, {"prometheus": "http://x:1"}, {"live_interval_s": 0.1}, {"dcgm_url": "metrics.txt"}],
+)
+def test_a_bad_argument_is_refused_but_a_bad_variable_only_warns(given, monkeypatch, capsys):
+    ((name, value),) = given.items()
+    with pytest.raises(stepsight.StepsightError, match=name):
+        settings(**given)
+    usual = settings()
+    monkeypatch.setenv(f"STEPSIGHT_{name.upper()}", str(value))
+    assert settings() == usual
+    assert f"STEPSIGHT_{name.upper()} is ignored" in capsys.readouterr().err
