@@ -349,3 +349,19 @@ def test_doctor_notices_dcgm_and_leaves_it_running(program, advice):
     assert f"{program} (process {process.pid})" in blocked.found
     assert "dcgmi profile --pause" in blocked.remedy and advice in blocked.remedy
     assert f"process {process.pid}" not in doctor.dcgm_check(sampled=False).found
+
+
+@pytest.mark.parametrize(
+    ("support", "url", "status", "said"),
+    [
+        ({"H100": True}, "", "ok", "GPM"),
+        ({"H100": True, "T4": False}, "", "warn", "No source on T4:"),
+        ({"T4": False}, "http://me:secret@node1:9400", "ok", "at http://node1:9400 "),
+        ({}, "", "warn", "no GPU"),
+    ],
+)
+def test_doctor_says_whether_live_counters_have_a_source(support, url, status, said, monkeypatch):
+    monkeypatch.setattr(doctor.nvml, "gpm_support", lambda: support)
+    monkeypatch.setenv("STEPSIGHT_DCGM_URL", url)
+    found = doctor.live_check()
+    assert (found.status, said in found.found, "dcgm_url=" in found.remedy) == (status, True, status == "warn")

@@ -17,7 +17,8 @@ from urllib.parse import urlsplit
 
 from stepsight.errors import StepsightError
 from stepsight.launcher import working_nsys
-from stepsight.live import dcgm_holder
+from stepsight.live import dcgm_holder, nvml
+from stepsight.live.dcgm_page import shown
 from stepsight.settings import disabled
 from stepsight.summary import SUMMARY_FILE, Summary
 from stepsight.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
@@ -55,6 +56,7 @@ def run_checks() -> Iterator[Check]:
     trial = list(_trial_window(has_cuda)) if nsys.status == "ok" else []
     yield from trial
     yield dcgm_check(sampled=any(check[:2] == ("GPU counters", "ok") for check in trial))
+    yield live_check()
     yield _tool("ncu")
     yield _wandb()
 
@@ -149,6 +151,20 @@ def dcgm_check(sampled: bool) -> Check:
         return Check("DCGM", "ok", f"Running: {names}. It did not keep the trial window from the counters.")
     found = f"{dcgm_holder.describe(holders)} Nsight can't share them."
     return Check("DCGM", "warn", found, dcgm_holder.remedy(holders))
+
+
+def live_check() -> Check:
+    support = nvml.gpm_support()
+    lacking = ", ".join(name for name, has_gpm in support.items() if not has_gpm)
+    if support and not lacking:
+        return Check("live counters", "ok", f"From NVML's GPM, on {', '.join(support)}.")
+    if url := os.environ.get("STEPSIGHT_DCGM_URL"):
+        return Check(
+            "live counters", "ok", f"From the exporter at {shown(url)} (not tried; `stepsight dcgm read` does)."
+        )
+    why = f"No source on {lacking}: NVML's GPM came with Hopper." if lacking else "No source, since there is no GPU."
+    remedy = "On a GPU without GPM, run dcgm-exporter and give its address as dcgm_url= or STEPSIGHT_DCGM_URL."
+    return Check("live counters", "warn", why, remedy)
 
 
 def _wandb() -> Check:

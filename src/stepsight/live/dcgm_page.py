@@ -17,12 +17,12 @@ MAX_PAGE_MIB = 64
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 # Not anchored: in a terminal's record, a prompt or curl's progress meter can come first on the line.
-_SAMPLE = re.compile(r'((?:DCGM_FI|dcgm)_\w{1,200}) ?\{(\s*\w+ ?= ?"[^\r\n]*)')
+_SAMPLE = re.compile(r'((?:DCGM_FI|dcgm)_\w{1,80}) ?\{(\s*\w+ ?= ?"[^\r\n]*)')
 _REST = re.compile(
     r"(.*)\}[ \t]*([-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf))(?:[ \t]+(\d+(?:\.\d+)?))?(?:\s|$)", re.I
 )
 _LABEL = re.compile(r'\b(\w+) ?= ?"([^"\\]*(?:\\.[^"\\]*)*)"')
-_COUNTERS_ROW = re.compile(r'DCGM_\w{1,200}[" ]*[,;\t][" ]*(gauge|counter|label)\b', re.I)
+_COUNTERS_ROW = re.compile(r'(?<!_)DCGM_\w{1,80}[" ]*[,;\t][" ]*(gauge|counter|label)\b', re.I)
 # DCGM marks a missing value with a number at or just above one of these.
 _BLANK_INT32, _BLANK_FLOAT = 0x7FFFFFF0, 2.0**47
 _KEY = ("host", "uuid", "index", "gpu_instance", "compute_instance")
