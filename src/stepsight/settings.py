@@ -22,7 +22,7 @@ CAP_VARIABLE = "STEPSIGHT_MAX_DISK_GB"  # JSON for the analysis process.
 DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
 PROMETHEUS_PORT = 9464
-TRACKER_NAMES = ("wandb",)
+TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
 _OFF = ("", "0", "false", "no", "off", "none")
 
 
@@ -202,9 +202,11 @@ def _whole(name: str, value: Any, least: int, why: str = "") -> int:
 def _trackers(given: Any) -> tuple[Any, ...]:
     trackers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for tracker in trackers:
-        if not (hasattr(tracker, "log") or hasattr(tracker, "log_metrics") or tracker in TRACKER_NAMES):
+        logs = any(hasattr(tracker, method) for method in ("log", "log_metrics", "add_scalar"))
+        is_mlflow_run = hasattr(getattr(tracker, "info", None), "run_id")
+        if not (logs or is_mlflow_run or tracker in TRACKER_NAMES):
             raise SettingsError(
-                f"{tracker!r} is not a tracker. Give {' or '.join(map(repr, TRACKER_NAMES))}, a W&B run, "
-                "a Lightning logger, or an object with a log(summary, files) method."
+                f"{tracker!r} is not a tracker. Give {', '.join(map(repr, TRACKER_NAMES))}, a W&B or MLflow run, "
+                "a SummaryWriter, a Lightning logger, or an object with a log(summary, files) method."
             )
     return trackers
