@@ -20,7 +20,6 @@ from support import DATA, EXAMPLES, PYTHON, ROOT, run, wait_for
 import stepsight
 from stepsight.live.endpoint import Endpoint
 from stepsight.live.reading import Activity, Reading
-from stepsight.summary.figures import Finding
 
 STACK = ROOT / "integrations" / "dcgm"
 DASHBOARD = json.loads((ROOT / "integrations" / "grafana" / "stepsight.json").read_text())
@@ -84,7 +83,6 @@ def recorded_job():
     """What only a GPU gives: a real capture's window, and a reading with the FLOP/s estimate."""
     endpoint = Endpoint("127.0.0.1", free_port(), rank=0)
     endpoint.summary = stepsight.summarize(DATA / "gpt-pageable.sqlite.xz")
-    endpoint.summary.findings = [Finding("pageable-copy", 1, "", "", lost_pct=30)]
     endpoint.step = 4
     endpoint.reading = Reading({"GPU-recorded": Activity(30, 80, 40, 20, 1, 300)}, 5, 0, 4, 4, 0)
     return closing(endpoint)

@@ -34,6 +34,18 @@ def copy(launched, start, end, kind="HtoD (Pinned -> Device)", **args):
     return kernel(launched, start, end, f"Memcpy {kind}", "gpu_memcpy", **{"bytes": 10**6, **args})
 
 
-def analyse(*groups, **options):
-    Path("trace.json").write_text(json.dumps({"traceEvents": [each for group in groups for each in group]}))
+def call(name, start, end, **args):
+    return [event("cuda_runtime", name, start, end, **{"correlation": next(_ids), **args})]
+
+
+def blocking_copy(called, start, end, kind, size):
+    """As torch makes one: the copy, and then a wait for it."""
+    work, launch = copy(called, start, end, kind, bytes=size)
+    return [work, launch, *call("cudaStreamSynchronize", called + 0.001, end)]
+
+
+def analyse(*groups, top=None, **options):
+    """`top` holds more keys for the trace's top level."""
+    events = [each for group in groups for each in group]
+    Path("trace.json").write_text(json.dumps({"traceEvents": events, **(top or {})}))
     return summarize("trace.json", **options)

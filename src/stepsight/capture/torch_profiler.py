@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import gc
+import json
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.call_sites import CallSites
 
 TRACE_FILE = "capture.pt.trace.json"
+SITES_KEY = "stepsightSites"
 LATE_CUDA = "CUDA started inside the window, too late to be traced: raise skip."
 
 
@@ -56,16 +60,19 @@ class TorchBackend(Backend):
         self._activities = [kinds.CPU] if self._gpu is None else [kinds.CPU, kinds.CUDA]
         self._open: dict[int, Any] = {}
         self._paused = False
+        self._sites: CallSites | None = None
 
     def start(self, folder: Path) -> None:
-        self._file = folder / TRACE_FILE
+        self._file, on_gpu = folder / TRACE_FILE, self._gpu is not None
         with warnings.catch_warnings(), self._on_job_gpu():
             warnings.simplefilter("ignore")
-            self._profile = self._torch.profiler.profile(activities=self._activities)
+            self._profile = self._torch.profiler.profile(activities=self._activities, record_shapes=on_gpu)
             self._profile.start()
         self._warm_up()
         ranges.recorder = self._begin
         self._unhook = before_other_profilers(self._give_way)
+        with suppress(RuntimeError):  # No thread can be started.
+            self._sites = CallSites(lambda: ranges.mark(markers.CLOCK)) if on_gpu else None
 
     def set_paused(self, paused: bool) -> None:
         if paused != self._paused and hasattr(self._profile, "toggle_collection_dynamic"):
@@ -80,6 +87,8 @@ class TorchBackend(Backend):
         with warnings.catch_warnings(), self._on_job_gpu():
             warnings.simplefilter("ignore")
             try:
+                if self._sites is not None:
+                    self._profile.add_metadata_json(SITES_KEY, json.dumps(self._sites.stop()))
                 self.set_paused(False)
                 # A range that outlived this profiler would write into freed memory if it closed under the next one.
                 for key in reversed(list(self._open)):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from stepsight.analysis import conclude
 from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.analysis.steps import find_scope
@@ -87,7 +88,8 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
     try:
         capture = read(folder / summary.source.file)
         assert isinstance(capture, Capture)
-        kernels = find_scope(capture, whole=False, pattern=None, notes=[]).counted.kernels
+        scope = find_scope(capture, whole=False, pattern=None, notes=[])
+        kernels = scope.counted.kernels
         tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
         most = job.flags.get("launch_count") or commands.lower_cap
         selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), most)
@@ -101,6 +103,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         notes, _ = ran.measurement.outcome()
         shutil.move(ran.measurement.report, folder / REPORT_FILE)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
+        conclude(capture, scope, summary)
         summary.notes += notes
         if summary.ncu and (coverage := summary.ncu.coverage_pct or 0) < 90 and "kernel" not in job.flags:
             summary.notes.append(

@@ -77,10 +77,11 @@ class _Export:
 
     def capture(self) -> Capture:
         calls = table(
-            self._rows(_CUPTI + "RUNTIME", "start, {globalTid} >> 24, {correlationId}, " + _THREAD + ", {nameId}"),
+            self._rows(
+                _CUPTI + "RUNTIME", "start, {end}, {globalTid} >> 24, {correlationId}, " + _THREAD + ", {nameId}"
+            ),
             {**tables.CALLS, "name": "int64"},
         )
-        launches = [key for key in calls["name"].unique() if tables.LAUNCH_CALL.search(self._strings.get(key, ""))]
         return Capture(
             tool="nsys",
             kernels=with_launch_times(self._kernels(), calls),
@@ -90,7 +91,7 @@ class _Export:
             ranges=self._ranges(),
             samples=self._samples(),
             devices=self._devices(),
-            launches=calls[calls["name"].isin(launches)],
+            **tables.sort_calls(calls, {key: self._strings.get(key, "") for key in calls["name"].unique()}),
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
             symbols=self._symbols(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,11 @@ UNKNOWN = -1  # In a column of counts or ids.
 BEFORE_CAPTURE = -(2**62)  # The launch time of work that was queued before recording began.
 
 LAUNCH_CALL = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
+# Calls in which the host waits for the GPU, and calls in which it may: a copy of pageable memory blocks.
+SYNC_CALL = re.compile(r"(Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(?!\w*Async)|^(cuda|cuMem|hip)Free(_v\d+)?$")
+COPY_CALL = re.compile(r"Memcpy\w*Async")
 
-CALLS = dict.fromkeys(("start", "process", "correlation", "thread"), "int64")
+CALLS = dict.fromkeys(("start", "end", "process", "correlation", "thread"), "int64")
 WORK = dict.fromkeys(("start", "end", "process", "device", "correlation"), "int64")
 GRID = ("grid_x", "grid_y", "grid_z")
 BLOCK = ("block_x", "block_y", "block_z")
@@ -38,6 +41,12 @@ class Device:
     shared_bytes: int | None = None
 
 
+class Operator(NamedTuple):
+    name: str
+    shapes: tuple[tuple[int, ...], ...]  # Of its tensor inputs.
+    dtype: str
+
+
 @dataclass
 class Capture:
     """The four tables of GPU work also have the columns `launched` and `thread`, from `with_launch_times`."""
@@ -50,10 +59,13 @@ class Capture:
     ranges: pd.DataFrame  # `own` says that stepsight wrote it. Its marks are here too.
     samples: pd.DataFrame
     devices: dict[int, Device]
-    launches: pd.DataFrame  # The host's calls that launch a kernel or a graph, as CALLS.
+    launches: pd.DataFrame  # The host's calls that launch a kernel or a `graph`, as CALLS.
+    waits: pd.DataFrame  # Those of SYNC_CALL and COPY_CALL, as CALLS and with `sync` for the former.
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
     symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
+    operators: dict[int, Operator] = field(default_factory=dict)  # Of matrix kernels, by correlation id.
+    sites: pd.Series[str] | None = None  # Where the job's Python stood, by time.
     rank: int | None = None  # Where the tool itself records them.
     world_size: int | None = None
 
@@ -64,6 +76,19 @@ class Capture:
 
 def table(rows: Iterable[Sequence[Any]], columns: Mapping[str, str]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=list(columns)).astype(dict(columns))
+
+
+def sort_calls(calls: pd.DataFrame, names: Mapping[Any, str]) -> dict[str, Any]:
+    """`Capture`'s tables of calls. `names` has the text for each value in the column `name`."""
+
+    def matching(pattern: re.Pattern[str]) -> pd.Series[bool]:
+        return calls["name"].isin([key for key, name in names.items() if pattern.search(name)])
+
+    sync = matching(SYNC_CALL)
+    return {
+        "launches": calls.assign(graph=matching(re.compile("GraphLaunch")))[matching(LAUNCH_CALL)],
+        "waits": calls.assign(sync=sync)[sync | matching(COPY_CALL)],
+    }
 
 
 def with_launch_times(work: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from stepsight.errors import StepsightError
 from stepsight.readers import tables
 from stepsight.readers.range_log import RangeLog, logged_ranges
 from stepsight.readers.tables import UNKNOWN, Capture, Device, table, with_launch_times
+from stepsight.readers.torch_context import MATRIX_OPERATORS, Sites, matrix_operators
 
 MAX_TRACE_BYTES = 8 * 2**30
 
@@ -79,6 +80,7 @@ class _Trace(Struct, rename="camel"):
     distributed_info: _Distributed = field(default_factory=_Distributed)
     stepsight_tool: str = "torch"
     log: RangeLog | None = field(default=None, name=markers.LOG_KEY)
+    sites: Sites | None = field(default=None, name="stepsightSites")
 
 
 def read_trace(path: Path) -> Capture:
@@ -103,7 +105,8 @@ def _capture(trace: _Trace) -> Capture:
     for event in trace.trace_events:
         kind = _KINDS.get((event.cat or "").lower()) if event.ph == "X" and event.dur >= 0 else None
         if kind == "operator":  # Early traces have no category for annotations.
-            kind = "range" if event.name.startswith(("ProfilerStep#", markers.LABEL_PREFIX, _LOADER)) else None
+            annotation = event.name.startswith(("ProfilerStep#", markers.LABEL_PREFIX, _LOADER))
+            kind = "range" if annotation else "matrix" if event.name in MATRIX_OPERATORS else None
         if kind:
             events[kind].append(event)
     origin = min((event.ts for group in events.values() for event in group), default=0)
@@ -114,8 +117,8 @@ def _capture(trace: _Trace) -> Capture:
         start = round((event.ts - origin) * 1000)
         return start, start + round(event.dur * 1000), 0
 
-    rows = ((span(e)[0], 0, decode_args(e.args).correlation, _thread(e)) for e in events["call"])
-    calls = table(rows, tables.CALLS)
+    rows = ((*span(e), decode_args(e.args).correlation, _thread(e), e.name) for e in events["call"])
+    calls = table(rows, {**tables.CALLS, "name": "object"})
 
     def work(kind: str, columns: dict[str, str], details: Any = lambda event, args: ()) -> Any:
         pairs = ((event, decode_args(event.args)) for event in events[kind])
@@ -143,7 +146,9 @@ def _capture(trace: _Trace) -> Capture:
         ranges=ranges,
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
-        launches=calls.loc[[bool(tables.LAUNCH_CALL.search(event.name)) for event in events["call"]]],
+        **tables.sort_calls(calls, {name: name for name in calls["name"].unique()}),
+        operators=matrix_operators([(e.name, e.args) for e in events["matrix"]], (e.args for e in events["kernel"])),
+        sites=None if trace.sites is None else trace.sites.by_time(ranges),
         diagnostics=[],
         notes=notes,
         rank=trace.distributed_info.rank,

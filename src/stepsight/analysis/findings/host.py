@@ -1,0 +1,182 @@
+"""Findings about a GPU that waits for the host."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stepsight.analysis.findings.facts import Claim, Facts, code
+from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_ones
+from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
+from stepsight.analysis.units import duration, ms
+from stepsight.report.formats import as_time
+
+MANY_SYNCS = 5  # In a step.
+_MOST_PHASES = 30
+_LOAD_AHEAD = (
+    "Load batches ahead in other processes: `DataLoader(num_workers=8, persistent_workers=True, pin_memory=True)`. "
+    "If it has workers already, add more, or do the decoding once, beforehand."
+)
+
+# For each kind of synchronization: what it is, and its fix.
+_SYNCS = {
+    "read": (
+        "reading a value from the GPU (`.item()`, `if tensor`, `print`, a boolean mask)",
+        "Keep values on the GPU: add up `loss.detach()` and read it every hundred steps or so, give `self.log` the "
+        "tensor and not `.item()`, and use `torch.where` in place of a branch or a mask.",
+    ),
+    "fetch": (
+        "copying tensors to the host (`.cpu()`, `.numpy()`)",
+        "Keep results on the GPU and fetch them rarely, or copy into a pinned tensor with `non_blocking=True`.",
+    ),
+    "send": (
+        "blocking copies to the GPU (`.to(device)`, `torch.tensor(..., device=...)`)",
+        "Use `.to(device, non_blocking=True)` on pinned tensors, and create constants once, with `register_buffer`.",
+    ),
+    "wait": (
+        "explicit waits (`torch.cuda.synchronize()`, `empty_cache()`)",
+        "Take `torch.cuda.synchronize()` and `torch.cuda.empty_cache()` out of the step. Time with CUDA events.",
+    ),
+}
+
+
+def input_stall(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    data = facts.summary.phases.get("data")
+    unit = "call" if facts.serving else "step"
+    message = f"The GPU is idle for {facts.time(losses.input_ms)} "
+    if data is not None:
+        message += f"while the host fetches input, which takes it {facts.time(data.host_ms)}."
+    else:
+        message += f"before the {unit}'s first launch. No `data` phase is marked, so that counts as input."
+    if facts.serving:
+        fix = "Decode and tokenize outside the model's thread, or take several requests at once, so that they overlap."
+    else:
+        fix = _LOAD_AHEAD
+    claim = Claim("input-stall", "The GPU waits for input", losses.input_ms, message, fix)
+    claim.evidence["idle_ms"] = losses.input_ms
+    if data is not None:
+        claim.evidence["data_ms"] = data.host_ms
+    yield claim
+
+
+def slow_input(facts: Facts) -> Iterator[Claim]:
+    """`input_stall` from host times alone."""
+    data, steps = facts.summary.phases.get("data"), facts.summary.steps
+    if data is not None and steps.count and not facts.serving:
+        lost_ms = min(data.host_ms / steps.count - ms(LONG_GAP_NS), steps.baseline_ms or math.inf) * steps.count
+        message = f"Fetching input takes {facts.time(data.host_ms)}, and no GPU work was recorded that could hide it."
+        yield Claim("input-stall", "The step waits for input", lost_ms, message, _LOAD_AHEAD, {"data_ms": data.host_ms})
+
+
+def host_sync(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    waits = losses.waits[~losses.waits["bulk_pageable"]]
+    syncs = waits[waits["sync"]]
+    if syncs.empty:
+        return
+    count = float(syncs["share"].sum() if "share" in syncs else len(syncs)) / losses.processes
+    waited = ms(duration(waits) / losses.processes)
+    kinds = np.select(
+        [waits["direction"] == "h2d", waits["direction"] != "d2h", waits["bytes"] < BULK_BYTES],
+        ["send", "wait", "read"],
+        "fetch",
+    )
+    what, fix = _SYNCS[str((waits["end"] - waits["start"]).groupby(kinds).sum().idxmax())]
+    message = (
+        f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
+    )
+    evidence: dict[str, float | int | str] = {"syncs": count, "waited_ms": waited}
+    if line := _line(facts, waits):
+        message += f" The longest wait is at {code(line)}."
+        evidence["line"] = line
+    else:
+        fix += ' `torch.cuda.set_sync_debug_mode("warn")` names the lines.'
+    steps = facts.summary.steps.count
+    many = bool(steps and count >= MANY_SYNCS * steps)
+    if losses.sync_ms < 0.02 * losses.unprofiled_ms:
+        message += " That costs little now, but it keeps the host from running ahead, and rules out CUDA graphs."
+    else:
+        message += " The GPU then runs dry while the host catches up." + _on_the_profiler(facts, losses)
+    yield Claim("host-sync", "The host waits for the GPU", losses.sync_ms, message, fix, evidence, always=many)
+
+
+def launch_bound(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    gpu, counted = facts.summary.gpu, facts.counted
+    assert counted is not None
+    if not losses.launch_ms:
+        return
+    long = {process: long_ones(gaps) for process, gaps in losses.gaps.items()}
+    in_long = sum(map(length, long.values())) / sum(map(length, losses.gaps.values()))
+    kernels, kernel_ms = gpu.kernel_count or 0, gpu.kernel_ms or 0
+    evidence: dict[str, float | int | str] = {"idle_ms": losses.starved_ms, "kernels": kernels}
+    message = f"The GPU is idle for {facts.time(losses.starved_ms)}, with nothing queued"
+    if in_long > 0.5:
+        title = "The GPU waits for host code"
+        message += f". {in_long:.0%} of that is in gaps of over 1 ms"
+        if phase := _phase_holding(counted.ranges, long):
+            message += f", most of all in {code(phase)}"
+            evidence["phase"] = phase
+        if not facts.summary.steps.count:
+            message += ". No steps are marked, so this may be start-up, or a wait for work"
+        fix = (
+            "Move the host's own work, such as metrics, logging or preprocessing, to every Nth step or to a worker. "
+            'Mark suspects with `with stepsight.annotate("name"):` to see which one it is.'
+        )
+    else:
+        title = "The host can't launch kernels fast enough"
+        if kernels:
+            message += f". It runs {facts.count(kernels, 'kernel')}, of {as_time(kernel_ms / kernels)} on average"
+        fix = 'Launch less: `torch.compile(model, mode="reduce-overhead")` fuses kernels into one CUDA graph. ' + (
+            "Batching requests helps too." if facts.serving else "A larger batch and `fused=True` in Adam help too."
+        )
+    yield Claim("launch-bound", title, losses.launch_ms, f"{message}.{_on_the_profiler(facts, losses)}", fix, evidence)
+
+
+def opaque_graphs(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    if graph_ms := facts.summary.gpu.graph_ms:
+        message = f"CUDA graphs take {facts.time(graph_ms)}, and were traced as wholes, so their kernels are unknown."
+        fix = "Record with `stepsight run -- python ...`, or give nsys `--cuda-graph-trace=node`."
+        yield Claim("opaque-graphs", "CUDA graphs hide their kernels", 0, message, fix, {"graph_ms": graph_ms}, True)
+    elif (
+        losses.unseen_ms >= 0.02 * losses.unprofiled_ms > 0 and facts.counted and facts.counted.launches["graph"].any()
+    ):
+        message = (
+            f"For {facts.time(losses.unseen_ms)} the host waits for a GPU that shows no work. The job launches CUDA "
+            "graphs, and some of their kernels seem to be missing from the capture."
+        )
+        fix = "Record with `stepsight run -- python ...`, or with a newer torch."
+        evidence: dict[str, float | int | str] = {"unseen_ms": losses.unseen_ms}
+        yield Claim("opaque-graphs", "CUDA graphs hide their kernels", 0, message, fix, evidence, True)
+
+
+def _on_the_profiler(facts: Facts, losses: Losses) -> str:
+    if losses.profiler_ms is None:
+        return " There is no unprofiled baseline, so some of the gain may be the profiler's own slowdown."
+    if losses.profiler_ms > 0.01 * losses.unprofiled_ms:
+        return f" The gain leaves out the profiler's own {facts.time(losses.profiler_ms)}."
+    return ""
+
+
+def _phase_holding(ranges: pd.DataFrame, gaps: dict[int, Intervals]) -> str | None:
+    """The shortest range that holds about as much of the gaps as any does, if that is a good part of them."""
+    by_time = (ranges["end"] - ranges["start"]).groupby(ranges["name"]).sum().nlargest(_MOST_PHASES)
+    held = {
+        str(name): sum(
+            overlap(covering(ranges[(ranges["name"] == name) & (ranges["process"] == process)]), own)
+            for process, own in gaps.items()
+        )
+        for name in by_time.index[::-1]
+    }
+    enough = max(0.9 * max(held.values(), default=0), 0.3 * sum(map(length, gaps.values())))
+    return next((name for name, time in held.items() if time >= enough), None)
+
+
+def _line(facts: Facts, waits: pd.DataFrame) -> str | None:
+    """The line that was sampled most often during the waits."""
+    if facts.counted is None or (sites := facts.counted.sites) is None:
+        return None
+    return next((line for line, _ in Counter(sites[contains(covering(waits), sites.index)]).most_common(1)), None)

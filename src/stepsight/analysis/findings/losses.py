@@ -1,0 +1,165 @@
+"""Giving each stretch in which a GPU did no useful work to one cause, and taking out the profiler's own share."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from stepsight.analysis.breakdown import Parts
+from stepsight.analysis.findings.host_time import BULK_BYTES, host_span, input_time, long_ones, waits_of
+from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap, subtract, union
+from stepsight.analysis.kernel_names import is_communication
+from stepsight.analysis.steps import Scope
+from stepsight.readers.tables import Capture
+from stepsight.summary import Summary
+
+LAUNCH_NS = 10_000  # About what one launch takes, on the host and on its way to the GPU.
+# The most that a tool was seen to slow the host's share of a step.
+_HOST_SLOWDOWN = {"torch": 1.8, "nsys": 1.3}
+
+
+@dataclass
+class Losses:
+    """Milliseconds over the window, as a mean over the GPUs. The first six never overlap."""
+
+    input_ms: float
+    pageable_ms: float
+    exposed_copy_ms: float
+    communication_ms: float
+    sync_ms: float
+    launch_ms: float
+
+    starved_ms: float  # Idle for want of a launch, as recorded.
+    unseen_ms: float  # Idle while the host waited for the GPU.
+    bare_copy_pct: float  # The share of pinned copies' time that no kernel hid.
+    profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
+    unprofiled_ms: float  # The window without it.
+    slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
+    kernel_scale: float
+    waits: pd.DataFrame
+    processes: int
+    gaps: dict[int, Intervals] = field(default_factory=dict)  # The starved time, by process.
+
+
+def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[int, Parts]) -> Losses:
+    total: Counter[str] = Counter()
+    waits, gaps = {}, {}
+    for device, cut in parts.items():
+        own = pd.concat([rows.loc[rows["device"] == device, "process"] for rows in scope.counted.work])
+        process = int(own.mode().iloc[0]) if len(own) else next(iter(scope.host), 0)
+        span = host_span(scope, process)
+        waits[process] = waits_of(capture, scope, process, span)
+        times, gaps[process] = _on_one_gpu(capture, scope, device, process, cut, span, waits[process])
+        total.update(times)
+    mean = Counter({key: ns / len(parts) / 1e6 for key, ns in total.items()})
+
+    # The profiler slows the host and leaves kernels be, so the unprofiled step says how much waiting is real.
+    unprofiled = _unprofiled_ms(summary, mean["open"])
+    room = math.inf if unprofiled is None else max(unprofiled - mean["working"], 0)
+    real = {}
+    for cause in ("staging", "input", "communication", "starved"):
+        real[cause] = min(mean[cause], room)
+        room -= real[cause]
+    # With no synchronization the host would be ahead by the time that it waited, and no more.
+    by_copies = min(real["starved"], mean["copy_waits"])
+    by_syncs = min(real["starved"] - by_copies, mean["sync_waits"])
+    whole = mean["open"] if unprofiled is None else min(unprofiled, mean["open"])
+    scale = min(whole / mean["working"], 1) if mean["working"] else 1
+    launch = real["starved"] - by_copies - by_syncs
+
+    if unprofiled is not None and launch > 0.1 * whole:
+        host = whole - mean["copy_waits"] - mean["sync_waits"]  # The host sets the pace, so that is its time.
+    else:
+        host = mean["input_phase"] + (mean["host"] - mean["input_phase"]) / _HOST_SLOWDOWN.get(capture.tool, 1)
+    kernel_ms = sum(row.ms or 0 for row in summary.kernel_rows if not is_communication(row.name))
+    return Losses(
+        input_ms=real["input"],
+        pageable_ms=mean["pageable"] * scale + real["staging"] + by_copies,
+        # Only as much copying can be hidden as there is compute. Past that, the gain is in halving the bytes.
+        exposed_copy_ms=max(min(mean["pinned"], mean["computing"]), mean["pinned"] / 2) * scale,
+        communication_ms=real["communication"],
+        sync_ms=by_syncs,
+        launch_ms=launch,
+        starved_ms=mean["starved"],
+        unseen_ms=mean["unseen"],
+        bare_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
+        profiler_ms=None if unprofiled is None else mean["open"] - whole,
+        unprofiled_ms=whole,
+        slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
+        kernel_scale=scale * min(mean["computing"] / kernel_ms, 1 / len(parts)) if kernel_ms else 0,
+        waits=pd.concat(waits.values()),
+        processes=len(waits),
+        gaps=gaps,
+    )
+
+
+def _unprofiled_ms(summary: Summary, open_ms: float) -> float | None:
+    if (serving := summary.serving) is not None:
+        before, during = serving.unprofiled_p50_ms, serving.latency.p50_ms
+        return open_ms * before / during if before and during else None
+    steps = summary.steps
+    return steps.baseline_ms * steps.count if steps.baseline_ms and steps.count else None
+
+
+def _on_one_gpu(
+    capture: Capture, scope: Scope, device: int, process: int, cut: Parts, span: Intervals, waits: pd.DataFrame
+) -> tuple[dict[str, int], Intervals]:
+    """Nanoseconds by cause, and the gaps that are left for synchronizations and launches to explain."""
+    work = pd.concat([rows.loc[rows["device"] == device, ["start", "launched"]] for rows in capture.work])
+    copies = scope.counted.copies
+    copies = copies[(copies["device"] == device) & copies["direction"].isin(["h2d", "d2h"])]
+    bulk = copies[(copies["bytes"] >= BULK_BYTES) | (copies["bytes"] < 0)]
+    pageable = intersect(cut.copy, covering(bulk[bulk["pageable"] == 1]))
+    pinned = subtract(intersect(cut.copy, covering(bulk)), pageable)
+
+    in_copies, in_syncs = covering(waits[waits["bulk_pageable"]]), covering(waits[~waits["bulk_pageable"]])
+    staging = intersect(cut.idle, in_copies)
+    unseen = long_ones(intersect(cut.idle, in_syncs))  # The host waits for work that the capture doesn't show.
+    gaps = intersect(subtract(subtract(_starved(cut.idle, work), staging), unseen), span)
+    fetching = input_time(scope, process, span)
+    for_input, gaps = intersect(gaps, fetching), subtract(gaps, fetching)
+
+    launches = capture.launches[capture.launches["process"] == process]
+    held_up = union(launches["start"] + LAUNCH_NS, launches["end"])  # By a full queue.
+    busy = subtract(scope.window, cut.idle)
+    open_ = span if scope.calls is not None else scope.window
+    computing = sum(overlap(part, open_) for part in (cut.tensor, cut.unknown, cut.other))
+    return {
+        "open": length(open_),
+        "computing": computing,
+        "working": computing + overlap(cut.copy, open_),
+        "pageable": length(pageable),
+        "pinned": length(pinned),
+        "all_pinned": length(covering(bulk[bulk["pageable"] != 1])),
+        "communication": length(cut.communication),
+        "staging": length(staging),
+        "input": _steady(for_input, scope, process),
+        "starved": _steady(gaps, scope, process),
+        "copy_waits": length(subtract(intersect(in_copies, busy), pageable)),
+        "sync_waits": length(in_syncs) - length(unseen),
+        "unseen": length(unseen),
+        "input_phase": length(fetching),
+        "host": length(subtract(subtract(subtract(span, in_copies), in_syncs), intersect(held_up, busy))),
+    }, gaps
+
+
+def _starved(idle: Intervals, work: pd.DataFrame) -> Intervals:
+    """The gaps whose next work had not been launched when they began. The others are the GPU's own."""
+    work = work.sort_values("start")
+    launched = np.append(work["launched"], np.iinfo("int64").max)[np.searchsorted(work["start"], idle[:, 1])]
+    return idle[launched > idle[:, 0] - LAUNCH_NS]
+
+
+def _steady(idle: Intervals, scope: Scope, process: int) -> int:
+    """A window begins on a drained GPU, so its first step counts for no more than the worst of the others."""
+    steps = scope.step_ranges
+    if steps is None or len(ends := steps.loc[steps["process"] == process, "end"].to_numpy()) < 2:
+        return length(idle)
+    edges = np.append(scope.window[0, 0], ends)
+    spent = np.cumsum(np.column_stack([np.zeros(len(idle)), idle[:, 1] - idle[:, 0]]).ravel())
+    by_step = np.diff(np.interp(edges, idle.ravel(), spent)) if len(idle) else np.zeros(len(ends))
+    return int(by_step[1:].sum() + min(by_step[0], by_step[1:].max()))

@@ -1,0 +1,106 @@
+"""Matrix products and convolutions that miss the tensor cores' fast path."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from stepsight.analysis.findings.facts import Claim, Facts, code, time_of
+from stepsight.analysis.units import pct
+from stepsight.readers.tables import Operator
+from stepsight.summary import Kernel
+
+# How many times faster the kernels are taken to become. Both lie below what the data sheets would give.
+FP32_SPEEDUP, ALIGNED_SPEEDUP = 5, 3
+
+_PRODUCT = re.compile(
+    r"(?<![a-z])[sh]gemm|_[sh]cudnn|xmma_\w*(gemm|fprop|[dw]grad)\w*_[fh]fma|[dw]grad\w*_engine"
+    r"|simt_[sh](fprop|[dw]grad)|winograd(Forward|Wgrad)|^fmha_cutlass[FB]_f32"
+)
+_NARROW = re.compile(r"(?i)half|bfloat|(?<![a-z0-9])(fp16|b?f16|bf16bf16|f16f16)|hgemm|hcudnn")
+_WIDE = re.compile(r"double|f64|complex|cf32|[dz]884|[dz]1688")
+_ELEMENTS = re.compile(r"cutlass\w*(?:gemm|fprop|grad)\w*_align(\d+)\b")
+_NO_TENSOR_CORES = re.compile(r"GTX|\b(P100|P40?|K[48]0|M[46]0|MX\d+|T([456]|1[02]|20)00)\b|Quadro [KMP]")
+
+
+def kind_of(row: Kernel) -> str | None:
+    """Which of the two findings a kernel belongs to, if any."""
+    instance = row.name.partition("(T1")[0]
+    if _WIDE.search(instance):
+        return None
+    narrow = bool(_NARROW.search(instance))
+    if not row.tensor_core and _PRODUCT.search(instance) and "split_k_kernel" not in instance:
+        # A library takes a 16-bit product off the tensor cores only when its sizes don't fit them.
+        return "misaligned-matmul" if narrow else "fp32-matmul"
+    if row.tensor_core and (loads := _ELEMENTS.search(instance)) and not re.search(r"_f8|e[45]m[23]|_[su]8", instance):
+        return "misaligned-matmul" if int(loads[1]) < (8 if narrow else 4) else None  # The fast path loads 16 bytes.
+    return None
+
+
+def fp32_matmul(facts: Facts) -> Iterator[Claim]:
+    if not (rows := _rows(facts, "fp32-matmul")):
+        return
+    has_bf16 = not any(re.search(r"V100|T4\b|RTX 20|TITAN|Quadro", name) for name in facts.summary.gpu.devices)
+    autocast = f'`torch.autocast("cuda", torch.{"bfloat16" if has_bf16 else "float16"})`'
+    if facts.serving:
+        fix = f"Run the model under {autocast}, or load its weights in that type."
+    elif has_bf16:
+        fix = f'Use mixed precision: `Trainer(precision="bf16-mixed")`, or run the forward pass under {autocast}.'
+    else:
+        fix = f'Use mixed precision: `Trainer(precision="16-mixed")`, or {autocast} with a `GradScaler`.'
+    if has_bf16:
+        fix += ' To keep fp32 tensors, `torch.set_float32_matmul_precision("high")` allows TF32, which wins less.'
+    what = "Matrix products and convolutions in fp32 run without tensor cores"
+    yield _claim(facts, rows, "fp32-matmul", "fp32 math misses the tensor cores", what, FP32_SPEEDUP, fix)
+
+
+def misaligned_matmul(facts: Facts) -> Iterator[Claim]:
+    if not (rows := _rows(facts, "misaligned-matmul")):
+        return
+    fix = "Pad vocabulary, hidden, channel and sequence sizes to multiples of 8, or better 64"
+    operator = _slowest_operator(facts, rows)
+    if odd := _odd_sizes(operator) if operator else []:
+        fix += ": " + ", ".join(f"{size} to {size + -size % (64 if size > 512 else 8)}" for size in odd[:3])
+    fix += ". In transformers, give `pad_to_multiple_of=64` to `resize_token_embeddings` and to the collator."
+    what = "Matrix products whose sizes or addresses are not aligned to 16 bytes fall back to slow kernels"
+    yield _claim(facts, rows, "misaligned-matmul", "Matrix sizes are misaligned", what, ALIGNED_SPEEDUP, fix)
+
+
+def _rows(facts: Facts, kind: str) -> list[Kernel]:
+    if any(_NO_TENSOR_CORES.search(name) for name in facts.summary.gpu.devices):
+        return []
+    return [row for row in facts.summary.kernel_rows if row.ms and kind_of(row) == kind]
+
+
+def _claim(facts: Facts, rows: list[Kernel], key: str, title: str, what: str, speedup: int, fix: str) -> Claim:
+    time = time_of(rows)
+    share = pct(time, facts.summary.gpu.kernel_ms or time) or 0
+    evidence: dict[str, float | int | str] = {"kernel_ms": time, "kernel_time_pct": share, "kernel": rows[0].short_name}
+    worst = code(rows[0].short_name)
+    if operator := _slowest_operator(facts, rows):
+        shapes = ", ".join(str(list(shape)) for shape in operator.shapes)
+        worst = f"{code(operator.name)} on {code(f'{operator.dtype} {shapes}')}"
+        evidence |= {"operator": operator.name, "shapes": shapes}
+    message = (
+        f"{what}: {facts.time(time)}, or {share:.0f}% of kernel time. The longest is {worst}. "
+        f"The gain assumes that they become {speedup} times as fast."
+    )
+    return Claim(key, title, time * facts.kernel_scale * (1 - 1 / speedup), message, fix, evidence, needs_slack=True)
+
+
+def _slowest_operator(facts: Facts, rows: list[Kernel]) -> Operator | None:
+    if facts.counted is None or not facts.counted.operators:
+        return None
+    kernels = facts.counted.kernels
+    kernels = kernels[kernels["name"].isin([row.name for row in rows])]
+    times: dict[Operator, int] = {}
+    for correlation, time in zip(kernels["correlation"], kernels["end"] - kernels["start"], strict=True):
+        if operator := facts.counted.operators.get(correlation):
+            times[operator] = times.get(operator, 0) + time
+    return max(times, key=times.__getitem__, default=None)
+
+
+def _odd_sizes(operator: Operator) -> list[int]:
+    """Only a product's two last sizes matter, and a convolution's channels."""
+    matter = slice(1, 2) if "convolution" in operator.name else slice(-2, None)
+    return sorted({size for shape in operator.shapes for size in shape[matter] if size % 8 and size > 1}, reverse=True)

@@ -1,0 +1,96 @@
+"""Findings about copies and communication that no kernel hides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from stepsight.analysis.findings.facts import Claim, Facts, code
+from stepsight.analysis.findings.host_time import BULK_BYTES
+from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.kernel_names import is_communication
+from stepsight.analysis.units import duration, ms
+
+_PREFETCH = "copy the next batch on a second `torch.cuda.Stream` while this one is computed"
+
+
+def pageable_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    if (copies := _bulk(facts, pageable=True)).empty:
+        return
+    message, evidence = _describe(facts, copies, "through pageable memory")
+    message += " Such a copy is slow, and blocks the host until it is done."
+    if _mostly_to_gpu(copies):
+        fix = (
+            "Pin the batches, with `DataLoader(pin_memory=True)` or `tensor.pin_memory()` ahead of time, and copy "
+            f"with `.to(device, non_blocking=True)`. For the rest of the gain, {_PREFETCH}."
+        )
+    else:
+        fix = (
+            "Copy into a buffer that is pinned once: `out = torch.empty(..., pin_memory=True)`, then "
+            "`out.copy_(result, non_blocking=True)`. Or reduce the result on the GPU first."
+        )
+    yield Claim("pageable-copy", "Copies use pageable memory", losses.pageable_ms, message, fix, evidence)
+
+
+def exposed_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    if (copies := _bulk(facts, pageable=False)).empty:
+        return
+    message, evidence = _describe(facts, copies, "")
+    message += f" {losses.bare_copy_pct:.0f}% of that is with no kernel running."
+    if _mostly_to_gpu(copies):
+        fix = (
+            f"With `non_blocking=True`, {_PREFETCH}. Or send fewer bytes, as `uint8` or `bfloat16`, and convert there."
+        )
+    else:
+        fix = "Copy on a second `torch.cuda.Stream` with `non_blocking=True`, or reduce the result on the GPU first."
+    title = "Copies don't overlap with compute"
+    yield Claim("exposed-copy", title, losses.exposed_copy_ms, message, fix, evidence, needs_slack=True)
+
+
+def exposed_communication(facts: Facts, losses: Losses) -> Iterator[Claim]:
+    rows = [row for row in facts.summary.kernel_rows if is_communication(row.name)]
+    if not rows or (breakdown := facts.summary.breakdown) is None:
+        return
+    message = (
+        f"For {facts.time(breakdown.communication_ms)} the GPU only communicates or waits for other ranks. "
+        f"The longest of these kernels is {code(rows[0].short_name)}."
+    )
+    if facts.serving:
+        fix = "Use fewer GPUs for one model where it fits, keep them on one NVLink node, or batch more requests."
+    elif any(word in rows[0].name for word in ("AllGather", "ReduceScatter")):
+        fix = (
+            "In FSDP, wrap each block by itself and prefetch (`forward_prefetch=True`), communicate in bf16 "
+            "(`MixedPrecision`), and shard within a node only (`HYBRID_SHARD`). A larger batch hides more."
+        )
+    elif "SendRecv" in rows[0].name:
+        fix = "Start the exchange early with `async_op=True` and wait only where it is needed, or send it in bf16."
+    else:
+        fix = (
+            "Reduce less often, with `accumulate_grad_batches` or `no_sync()`; halve the bytes with DDP's "
+            "`bf16_compress_hook`; or raise the batch size, so that the backward pass hides more."
+        )
+    evidence: dict[str, float | int | str] = {"exposed_ms": breakdown.communication_ms, "kernel": rows[0].short_name}
+    title = "Communication is not hidden"
+    yield Claim("exposed-communication", title, losses.communication_ms, message, fix, evidence)
+
+
+def _bulk(facts: Facts, pageable: bool) -> pd.DataFrame:
+    assert facts.counted is not None
+    copies = facts.counted.copies
+    bulk = (copies["bytes"] >= BULK_BYTES) | (copies["bytes"] < 0)
+    return copies[bulk & copies["direction"].isin(["h2d", "d2h"]) & ((copies["pageable"] == 1) == pageable)]
+
+
+def _mostly_to_gpu(copies: pd.DataFrame) -> bool:
+    return 2 * duration(copies[copies["direction"] == "h2d"]) >= duration(copies)
+
+
+def _describe(facts: Facts, copies: pd.DataFrame, how: str) -> tuple[str, dict[str, float | int | str]]:
+    time, way = duration(copies), " ".join(filter(None, ["to" if _mostly_to_gpu(copies) else "from", "the GPU", how]))
+    evidence: dict[str, float | int | str] = {"copy_ms": ms(time)}
+    if (copies["bytes"] < 0).any() or not time:
+        return f"Copies {way} take {facts.time(ms(time))}.", evidence
+    size = int(copies["bytes"].sum())
+    evidence |= {"bytes": size, "gb_per_s": size / time}
+    return f"{facts.size(size)} go {way} at {size / time:.1f} GB/s, which takes {facts.time(ms(time))}.", evidence

@@ -1,0 +1,57 @@
+"""What a torch trace says of the code behind its CUDA calls: operators with their shapes, and Python lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import pandas as pd
+from msgspec import Raw, Struct, field
+
+from stepsight import markers
+from stepsight.readers.tables import Operator
+
+_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "_addmm_activation")
+_CONVOLUTIONS = ("cudnn_convolution", "cudnn_convolution_transpose", "convolution_backward")
+MATRIX_OPERATORS = frozenset(f"aten::{name}" for name in (*_PRODUCTS, *_CONVOLUTIONS))
+
+
+class _Link(Struct, gc=False):
+    external: int | None = field(default=None, name="External id")
+    correlation: int = 0
+
+
+class _Inputs(_Link):
+    dims: list[list[Any]] = field(default_factory=list, name="Input Dims")
+    types: list[str] = field(default_factory=list, name="Input type")
+
+
+def matrix_operators(operators: list[tuple[str, Raw]], kernels: Iterable[Raw]) -> dict[int, Operator]:
+    """From the events' arguments. A kernel carries the external id of the innermost operator that launched it."""
+    by_external = {}
+    with suppress(msgspec.ValidationError):  # They only add detail to a finding.
+        for name, args in operators:
+            inputs = msgspec.json.decode(args, type=_Inputs)
+            shapes = tuple(tuple(dims) for dims in inputs.dims if dims and all(type(size) is int for size in dims))
+            if shapes and inputs.types and inputs.external is not None:
+                by_external[inputs.external] = Operator(name, shapes, inputs.types[0].removeprefix("c10::").lower())
+        if by_external:
+            links = map(msgspec.json.Decoder(_Link).decode, kernels)
+            return {link.correlation: by_external[link.external] for link in links if link.external in by_external}
+    return {}
+
+
+class Sites(Struct):
+    """`capture/call_sites.py` writes it."""
+
+    lines: list[str]
+    times: list[int]  # Nanoseconds after the clock mark.
+    at: list[int]  # For each time, an index of `lines`.
+
+    def by_time(self, ranges: pd.DataFrame) -> pd.Series[str] | None:
+        clock = ranges.loc[ranges["name"] == markers.CLOCK, "end"]
+        if clock.empty or len(self.at) != len(self.times):
+            return None
+        return pd.Series(self.at, pd.Index(self.times) + clock.iloc[0]).map(dict(enumerate(self.lines))).dropna()

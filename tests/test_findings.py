@@ -1,0 +1,293 @@
+"""Findings, on real captures and on traces whose losses are known."""
+
+import json
+import random
+import time
+
+import pytest
+from support import DATA, EXAMPLES, PYTHON, run, windows
+from traces import FILL, GEMM, analyse, blocking_copy, call, copy, event, kernel, own
+
+import stepsight
+from stepsight import markers
+from stepsight.analysis.findings import kernel_findings
+from stepsight.analysis.findings.matmul import kind_of
+from stepsight.capture.call_sites import CallSites
+from stepsight.summary import Gpu, Kernel, Source, Steps, Summary
+
+EXPECTED = json.loads((DATA / "findings.json").read_text())
+SGEMM = "ampere_sgemm_128x64_tn"
+ALIGN1 = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_nn_align1>(T1::Params)"
+NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
+READ, PAGEABLE = "DtoH (Device -> Pinned)", "HtoD (Pageable -> Device)"
+
+
+def lost(summary):
+    return {finding.id: pytest.approx(summary.per_step(finding.lost_ms), abs=0.05) for finding in summary.findings}
+
+
+def steps(length, body, count=4, baseline_ms=None, **options):
+    """`body` gives a step's events from its start time."""
+    groups = [own(markers.window_mark(baseline_ms=baseline_ms), -1)]
+    for number in range(count):
+        groups += [own("step", number * length, (number + 1) * length, number), *body(number * length)]
+    return analyse(*groups, **options)
+
+
+def check_sound(summary):
+    times = [finding.lost_ms for finding in summary.findings]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) <= summary.window_ms * 1.0001
+    for finding in summary.findings:
+        assert finding.lost_ms >= 0.02 * summary.window_ms - 1e-6 or finding.id in ("opaque-graphs", "host-sync")
+        assert finding.lost_ms >= 0
+        assert any(character.isdigit() for character in finding.message)
+        assert "`" in finding.fix or finding.id == "exposed-communication"
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_planted_fault_is_found_and_no_other(name):
+    summary, expected = stepsight.summarize(next(DATA.glob(f"{name}*"))), EXPECTED[name]
+    found = [finding.id for finding in summary.findings]
+    assert found[0] == expected.get("top", found[0])
+    assert set(expected.get("present", ())) <= set(found)
+    assert not set(expected.get("absent", ())) & set(found)
+    check_sound(summary)
+
+
+def test_a_healthy_run_has_none_and_is_told_so():
+    summary = steps(10, lambda t: [kernel(t, t, t + 9.9, GEMM)])
+    assert summary.findings == []
+    assert "healthy" in repr(summary)
+
+
+def trickle(t):
+    return [kernel(t + n / 2, t + n / 2, t + n / 2 + 0.2) for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("baseline_ms", "expected", "words"),
+    [
+        (None, 6, "no unprofiled baseline"),
+        (10, 6, "of 200.0 µs"),
+        (7, 3, "profiler's own 3.00 ms"),
+        (12, 6, "20 kernels"),
+    ],
+)
+def test_the_profilers_own_slowdown_is_not_the_users(baseline_ms, expected, words):
+    summary = steps(10, trickle, baseline_ms=baseline_ms)
+    assert lost(summary) == {"launch-bound": expected}
+    assert words in summary.findings[0].message
+
+
+def test_idle_time_that_is_all_the_profilers_is_silent():
+    assert steps(10, trickle, baseline_ms=4.1).findings == []
+
+
+def test_a_loader_that_the_gpu_hides_is_not_blamed_for_the_windows_first_step():
+    def body(t):  # The GPU takes 20 ms a step, and runs ever further behind.
+        return [own("data", t, t + 8), kernel(t + 8, 8 + 2 * t, 28 + 2 * t, GEMM)]
+
+    assert steps(10, body).findings == []
+
+
+def test_only_the_part_of_a_fetch_in_which_the_gpu_is_idle_is_lost():
+    summary = steps(30, lambda t: [own("data", t, t + 29), kernel(t + 29, t + 29, t + 41, GEMM)])
+    assert lost(summary) == {"input-stall": 18}
+
+
+def test_a_sync_costs_the_idle_time_after_it_but_no_more_than_the_wait():
+    def waiting(wait):
+        def body(t):
+            done = t + 8 + wait
+            return [
+                *(kernel(t + n / 2, t + n / 2, t + n / 2 + 0.125) for n in range(16)),
+                kernel(t + 8, t + 8, done, GEMM),
+                blocking_copy(t + 8, done, done, READ, 4),
+            ]
+
+        return steps(8 + wait, body)
+
+    assert lost(waiting(20)) == {"host-sync": 6}
+    assert lost(summary := waiting(2)) == {"launch-bound": 4, "host-sync": 2}
+    assert "1 time per step, mostly for reading a value" in summary.findings[1].message
+
+
+@pytest.mark.parametrize(("syncs", "shown"), [(4, False), (5, True)])
+def test_many_syncs_are_shown_however_little_they_cost(syncs, shown):
+    def body(t):
+        return [
+            kernel(t, t, t + 99.9, GEMM),
+            *(call("cudaStreamSynchronize", t + n, t + n + 0.01) for n in range(syncs)),
+        ]
+
+    assert [finding.id for finding in steps(100, body).findings] == ["host-sync"] * shown
+
+
+def test_a_thread_that_launches_nothing_does_not_sync_the_step():
+    def body(t):
+        return [*trickle(t), [{**call("cudaEventSynchronize", t, t + 9)[0], "tid": 77}]]
+
+    assert lost(steps(10, body)) == {"launch-bound": 6}
+
+
+def test_small_pageable_copies_are_syncs_and_large_ones_are_copies():
+    def copying(size):
+        return steps(20, lambda t: [blocking_copy(t, t, t + 5, PAGEABLE, size), kernel(t + 5, t + 5, t + 20, GEMM)])
+
+    assert lost(copying(10**8)) == {"pageable-copy": 5}
+    assert "pageable-copy" not in lost(copying(8))
+
+
+def test_only_unhidden_copies_and_communication_count():
+    def body(t):
+        work = [copy(t, t, t + 4), kernel(t, t + 1, t + 14, GEMM), kernel(t, t + 10, t + 20, NCCL)]
+        return [*work, call("cudaEventSynchronize", t + 1, t + 20)]
+
+    assert lost(steps(20, body)) == {"exposed-communication": 6, "exposed-copy": 1}
+
+
+def test_faster_kernels_win_nothing_while_the_host_is_the_limit():
+    def body(t):
+        return [kernel(t + n / 2, t + n / 2, t + n / 2 + 0.3, SGEMM) for n in range(20)]
+
+    summary = steps(10, body, baseline_ms=10)
+    assert lost(summary) == {"launch-bound": 4, "fp32-matmul": 0.2}
+    assert "once it keeps up, this is worth 4.80 ms per step" in summary.findings[1].message
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fix"), [("NVIDIA A100", "bf16-mixed"), ("Tesla T4", '"16-mixed'), ("Tesla P100-PCIE", None)]
+)
+def test_the_precision_advised_is_one_that_the_gpu_has(gpu, fix):
+    summary = analyse(kernel(0, 0, 10, SGEMM), top={"deviceProperties": [{"id": 0, "name": gpu}]})
+    assert [fix in finding.fix for finding in summary.findings] == [True] * bool(fix)
+
+
+def row(name, ms=1, tensor_core=False, **counters):
+    return Kernel(name, name, 1, ms, tensor_core, None, None, None, counters.pop("possible", 100), **counters)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor_core", "kind"),
+    [
+        (SGEMM, False, "fp32"),
+        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_128x128_8x4_nn_align1>(T1::Params)", False, "fp32"),
+        ("sm80_xmma_fprop_implicit_gemm_f32f32_f32f32_f32_nchw_g1_ffma_aligna4_execute_kernel", False, "fp32"),
+        ("void cudnn::cnn::wgrad_alg0_engine<float, 128, 5>(int)", False, "fp32"),
+        ("volta_fp16_sgemm_fp16_128x32_nn", False, "misaligned"),
+        (ALIGN1, True, "misaligned"),
+        (ALIGN1.replace("align1", "align4"), True, "misaligned"),
+        (ALIGN1.replace("align1", "align8"), True, None),
+        ("void cutlass::Kernel<cutlass_80_tensorop_s1688gemm_64x64_16x6_nn_align1>(Params)", True, "misaligned"),
+        ("void cutlass::Kernel<cutlass_80_tensorop_s1688gemm_64x64_16x6_nn_align4>(Params)", True, None),
+        ("void cutlass::Kernel2<cutlass_80_tensorop_d884gemm_64x32_16x4_nn_align1>(T1::Params)", True, None),
+        ("volta_dgemm_128x64_nn", False, None),
+        ("void gemv2T_kernel_val<int, int, float, float>(float)", False, None),
+        (FILL, False, None),
+    ],
+)
+def test_which_kernels_are_slow_products(name, tensor_core, kind):
+    assert kind_of(row(name, tensor_core=tensor_core)) == (kind and f"{kind}-matmul")
+
+
+def test_the_operator_and_the_size_to_pad_are_named():
+    def product(external, start, end, dims):
+        inputs = {"External id": external, "Input Dims": [*dims, []], "Input type": ["c10::BFloat16"] * 3}
+        launch = kernel(start, start, end, ALIGN1, **{"External id": external})
+        return [event("cpu_op", "aten::mm", start, start, **inputs), *launch]
+
+    (finding,) = analyse(product(1, 0, 2, [[8, 7], [7, 8]]), product(2, 2, 9, [[512, 768], [768, 50257]])).findings
+    assert "`aten::mm` on `bfloat16 [512, 768], [768, 50257]`" in finding.message
+    assert "50257 to 50304" in finding.fix
+
+
+def test_the_line_that_waits_is_named():
+    def read_loss():
+        time.sleep(0.1)
+
+    sampler = CallSites(lambda: None)
+    read_loss()
+    sites = sampler.stop()
+
+    def body(t):
+        return [kernel(t, t, t + 50, GEMM), blocking_copy(t, t + 50, t + 50, READ, 4), own(markers.CLOCK, 0)]
+
+    summary = steps(60, body, top={"stepsightSites": sites})
+    line = f"test_findings.py:{read_loss.__code__.co_firstlineno + 1} in read_loss"
+    assert (summary.findings[0].id, summary.findings[0].evidence["line"]) == ("host-sync", line)
+
+
+def test_a_wait_for_graph_kernels_that_were_not_traced_is_nobodys_fault():
+    def body(t):
+        return [
+            kernel(t, t, t + 1),
+            call("cudaGraphLaunch", t + 0.5, t + 0.6),
+            call("cudaDeviceSynchronize", t + 1, t + 30),
+        ]
+
+    assert lost(steps(30, body)) == {"opaque-graphs": 0}
+
+
+def test_counters_give_each_kernel_to_one_finding():
+    def measured(name, ms, occupancy, memory, wasted, **more):
+        verdict = "latency-bound" if memory < 60 else "memory-bound"
+        counters = {"compute_pct": 5, "memory_pct": memory, "achieved_occupancy_pct": occupancy, "verdict": verdict}
+        return row(name, ms, ncu_launches=1, excessive_sectors_pct=wasted, **counters, **more)
+
+    rows = [
+        measured("empty", 10, 12, 6, 75, possible=12.5, occupancy_limit="registers"),
+        measured("strided", 20, 90, 80, 75),
+        measured("fine", 30, 90, 90, 1),
+        measured(GEMM, 40, 12, 20, 0, tensor_core=True),
+    ]
+    figures = {"window_ms": None, "steps": Steps(), "phases": {}, "gpu": Gpu(kernel_ms=100), "kernel_rows": rows}
+    found = kernel_findings(Summary(source=Source("ncu", ""), **figures))
+    assert [(each.id, each.lost_ms) for each in found] == [("uncoalesced-access", 12), ("low-occupancy", 5)]
+    assert "registers" in found[1].message
+
+
+def test_a_real_ncu_report_has_findings_alone_and_over_a_timeline():
+    report = DATA / "gpt-bf16-sections.ncu-rep.xz"
+    assert [finding.id for finding in stepsight.summarize(report).findings] == ["uncoalesced-access"]
+    check_sound(stepsight.summarize(DATA / "gpt-bf16.sqlite.xz", report))
+
+
+def test_a_slow_loader_is_found_with_no_gpu():
+    with stepsight.Profiler(skip=2, count=3, trackers=[]) as profiler:
+        list(profiler.steps(time.sleep(0.03) for _ in range(6)))
+    ((finding,),) = (summary.findings for summary in profiler.summaries)
+    assert finding.id == "input-stall"
+    assert 80 < finding.lost_ms < profiler.summaries[0].window_ms
+
+
+def test_the_slow_example_runs():
+    done = run(PYTHON, EXAMPLES / "slow_training.py", "--fix", "misaligned-matmul")
+    assert "input-stall" in [finding["id"] for finding in windows()[0]["findings"]]
+    assert "num_workers" in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_time_is_blamed_twice(seed):
+    rng = random.Random(seed)
+
+    def body(t):
+        groups = [own("data", t, t + rng.uniform(0, 9))] * rng.randrange(2)
+        for _ in range(rng.randint(1, 8)):
+            launched = t + rng.uniform(0, 19)
+            start = launched + rng.choice([0, rng.uniform(0, 5)])
+            end, device = start + rng.uniform(0, 6), rng.randrange(1 + seed % 2)
+            groups += rng.choice(
+                [
+                    [kernel(launched, start, end, rng.choice([GEMM, SGEMM, ALIGN1, NCCL, FILL]), device=device)],
+                    [copy(launched, start, end, device=device)],
+                    [blocking_copy(launched, start, end, rng.choice([READ, PAGEABLE]), rng.choice([4, 10**7]))],
+                ]
+            )
+        return [*groups, kernel(t, t, t + 0.1)]
+
+    baseline_ms = rng.choice([None, rng.uniform(5, 30)])
+    summary = steps(20, body, baseline_ms=baseline_ms)
+    check_sound(summary)
+    assert sum(summary.to_dict()["breakdown"].values()) == pytest.approx(summary.window_ms)
+    assert sum(finding.lost_pct for finding in summary.findings) <= 100.01
