@@ -2,21 +2,25 @@ import os
 import secrets
 
 import pytest
+from stores import Experiment
 from support import StandIn
 
 from stepsight import StepsightError
 from stepsight.tools import find_tool
 
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Test modules are imported before any fixture runs.
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test runs in a folder of its own, with W&B offline and none of the developer's settings."""
+    """Each test runs in a folder of its own, with W&B offline, no telemetry and none of the developer's settings."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("WANDB_", "STEPSIGHT_")) and name not in ("STEPSIGHT_NSYS", "STEPSIGHT_NCU"):
+        if name.startswith(("WANDB_", "MLFLOW_", "STEPSIGHT_")) and name not in ("STEPSIGHT_NSYS", "STEPSIGHT_NCU"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     for kind in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / f"wandb-{kind.lower()}"))
@@ -26,6 +30,15 @@ def isolated(tmp_path, monkeypatch):
 def token():
     """A secret to plant."""
     return f"tok{secrets.token_hex(12)}"
+
+
+@pytest.fixture
+def experiment(tmp_path, tmp_path_factory, monkeypatch):
+    """Jobs log to it by default. Making a store takes seconds, so tests share one."""
+    made = Experiment(f"sqlite:///{tmp_path_factory.getbasetemp() / 'mlflow.db'}", tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", made.uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", made.name)
+    return made
 
 
 def _tool(name):

@@ -70,7 +70,7 @@ class Engine:
         self._schedule = Schedule(skip, settings.count, settings.every)
         self.triggers = Triggers(settings, _PACE_BLOCK)
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
-        self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner)
+        self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner, out_dir=self._out_dir)
         self._position = (0, 0)  # The latest step's number, and its place on the tracker's axis.
         self._live = Monitor(settings, self._out_dir, self.warner, lambda: self._position)
         self.results = Results(self._trackers.for_logging, settings, self.warner, self._live.show)

@@ -17,7 +17,8 @@ from stepsight.settings import disabled
 class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
     """Records the Trainer's steps `skip` to `skip + count - 1`, and logs their summary.
 
-    A step is one update, with all of its micro-batches. The arguments are those of `stepsight.Profiler`.
+    A step is one update, with all of its micro-batches. The arguments are those of `stepsight.Profiler`. By default
+    the results go to W&B, MLflow and TensorBoard where `report_to` names them.
 
     Attributes:
         summaries: The windows summarized so far in this process.
@@ -35,7 +36,8 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
             if own[0] is not self:
                 self._warner.warn(ONLY_THE_FIRST)
                 return
-            engine = Engine(self._settings, stage="train", rank=args.process_index)
+            boards = [each for each in trainer.callback_handler.callbacks if is_a(each, "TensorBoardCallback")]
+            engine = Engine(self._settings, stage="train", rank=args.process_index, loggers=boards)
             self._attach(engine, TrainerSteps(trainer, engine, self._finish))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

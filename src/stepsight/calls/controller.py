@@ -60,7 +60,7 @@ class Controller:
         self._out_dir = settings.out_dir or Path(DEFAULT_OUT_DIR).absolute()
         self._schedule = Schedule(settings.skip, settings.count, settings.every)
         self.triggers = Triggers(settings, _PACE_BLOCK)
-        self._trackers = Trackers(settings.trackers, (), "stepsight", self.warner, starts_run=True)
+        self._trackers = Trackers(settings.trackers, (), "stepsight", self.warner, True, self._out_dir)
         self._live = Monitor(settings, self._out_dir, self.warner, self._position)
         self._live_from: int | None = 0  # The call with which live counters start, while they are stopped.
         self._results = Results(self._trackers.for_logging, settings, self.warner, self._live.show)

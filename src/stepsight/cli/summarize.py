@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import tempfile
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stepsight.cli.page import write_page
+from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import say
 
 if TYPE_CHECKING:
@@ -34,10 +37,21 @@ def summarize(
     wandb: Annotated[
         str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
     ] = None,
+    mlflow: Annotated[
+        str | None, typer.Option(metavar="RUN_ID", help="Add the results to an MLflow run at MLFLOW_TRACKING_URI.")
+    ] = None,
+    tensorboard: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Add the results to a TensorBoard run's folder.")
+    ] = None,
+    key_prefix: Annotated[
+        str, typer.Option(metavar="PREFIX", help="What the keys in a tracker start with.")
+    ] = "stepsight",
 ) -> None:
     """Summarize a capture. Nsight Compute's files are merged with each other, and into a timeline's summary."""
     from stepsight import api
 
+    if not re.fullmatch(r"[\w-]{1,40}(/[\w-]{1,40})?", key_prefix, re.ASCII):
+        raise SettingsError("--key-prefix must be a word or two, such as stepsight or stepsight/test.")
     summary = api.summarize(*files, whole=whole, step_range=step_range)
     if json:
         sys.stdout.buffer.write(summary.to_json().encode())
@@ -46,12 +60,34 @@ def summarize(
     sys.stdout.flush()
     if html is not None:
         write_page(summary.to_html(), html, files)
-    if wandb is not None:
-        _log(summary, wandb)
+    if (wandb, mlflow, tensorboard) != (None, None, None):
+        _log(summary, _window_name(files[0]), key_prefix, wandb, mlflow, tensorboard)
 
 
-def _log(summary: Summary, run_path: str) -> None:
+def _log(
+    summary: Summary, name: str, prefix: str, wandb: str | None, mlflow: str | None, tensorboard: str | None
+) -> None:
+    """One tracker's failure doesn't keep the results from the others."""
+    from stepsight.trackers.afterwards import log_to_folder, log_to_mlflow_run
     from stepsight.trackers.wandb_finished import log_to_finished_run
 
-    with tempfile.TemporaryDirectory(prefix="stepsight-") as folder, redirect_stdout(sys.stderr):
-        say(log_to_finished_run(run_path, summary, summary.save(Path(folder))))
+    failures = []
+    with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch, redirect_stdout(sys.stderr):
+        (folder := Path(scratch, name)).mkdir()
+        files = summary.save(folder)
+        for log, target in ((log_to_folder, tensorboard), (log_to_mlflow_run, mlflow), (log_to_finished_run, wandb)):
+            try:
+                if target is not None:
+                    say(log(target, summary, files, prefix))
+            except StepsightError as error:
+                failures.append(str(error))
+    if failures:
+        raise StepsightError("\n".join(failures))
+
+
+def _window_name(source: Path) -> str:
+    """A window's folder keeps its name in MLflow, so that logging it again replaces it."""
+    source = source.resolve()
+    if source.is_dir():
+        return source.name
+    return source.parent.name if source.name == "summary.json" else f"{time.strftime('%Y%m%d-%H%M%S')}-{source.stem}"

@@ -10,9 +10,12 @@ from typing import Any, Protocol
 from stepsight.classes import is_a
 from stepsight.live.reading import Reading
 from stepsight.messages import Warner
-from stepsight.settings import launch_details
+from stepsight.settings import DEFAULT_OUT_DIR, launch_details
 from stepsight.summary import Summary
+from stepsight.trackers.afterwards import leave_stores
 from stepsight.trackers.logger import LoggerTracker
+from stepsight.trackers.lookup import Stores, kind_of
+from stepsight.trackers.store import Store
 from stepsight.trackers.wandb import WandbTracker
 from stepsight.trackers.wandb_handover import leave_runs
 from stepsight.trackers.wandb_rows import Rows
@@ -27,36 +30,43 @@ class Trackers:
     """Those that the user named, or else those that the job uses. They are looked up anew, as runs come and go."""
 
     def __init__(
-        self, named: Sequence[Any] | None, loggers: Sequence[Any], prefix: str, warner: Warner, starts_run: bool = False
+        self,
+        named: Sequence[Any] | None,
+        loggers: Sequence[Any],
+        prefix: str,
+        warner: Warner,
+        starts_run: bool = False,
+        out_dir: Path | None = None,
     ) -> None:
-        """`starts_run` says that the caller starts a W&B run where one is named and none is active."""
+        """`starts_run` says that the caller is a server's thread, which starts a W&B run where one is wanted."""
         self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
         self._starts_run = starts_run
+        out_dir = out_dir or Path(DEFAULT_OUT_DIR).absolute()
+        self._stores = Stores([*loggers, *(named or ())], prefix, warner, out_dir, any_thread=starts_run)
+        self._handed_over: list[Store] = []
         self.in_server = False  # A server may never log a row for a window's to ride with.
         self.has_live = False
 
     def wants_own_run(self) -> bool:
-        return any(isinstance(each, str) for each in self._named or ()) and self._active_run() is None
+        return "wandb" in (self._named or ()) and self._active_run() is None
 
-    def find(self) -> list[Tracker]:
+    def find(self, for_window: bool = True) -> list[Tracker]:
         found: dict[int, Tracker] = {}
-        for wanted in [*self._loggers, "wandb"] if self._named is None else self._named:
+        for wanted in [*self._loggers, "wandb", "mlflow"] if self._named is None else self._named:
             with self._warner.attempt("find a tracker"):
-                target = self._active_run() if isinstance(wanted, str) else wanted
-                if _is_wandb_logger(target):
-                    target = target.experiment
-                if target is not None:
+                for target in self._targets(wanted, for_window):
                     found.setdefault(id(target), self._adapt(target))
         return list(found.values())
 
     def for_logging(self) -> list[Tracker]:
-        """Where the launcher completes the summary, it is the one to log to W&B."""
-        handed_over = launch_details().get("launcher_reports")
-        return [tracker for tracker in self.find() if not (handed_over and isinstance(tracker, WandbTracker))]
+        """Where the launcher completes the summary, it is the one to log to those that it can reach."""
+        if not launch_details().get("launcher_reports"):
+            return self.find()
+        return [each for each in self.find() if not (isinstance(each, WandbTracker) or each in self._handed_over)]
 
     def log_live(self, readings: list[Reading], before_finish: Callable[[], None]) -> None:
         """To the trackers that have a method of this name. It must return at once."""
-        for tracker in self.find() if readings else ():
+        for tracker in self.find(for_window=False) if readings else ():
             self.has_live = True
             if isinstance(tracker, WandbTracker):
                 tracker.rows.before_finish.add(before_finish)
@@ -71,18 +81,39 @@ class Trackers:
             with self._warner.attempt("hand the W&B run to the launcher"):
                 runs = [tracker.run for tracker in self._wandb_trackers()]
                 leave_runs(Path(details["folder"]), runs, self._prefix, upload_raw)
+            with self._warner.attempt("hand the trackers to the launcher"):
+                stores = [tracker for tracker in self.find() if isinstance(tracker, Store)]
+                self._handed_over = leave_stores(Path(details["folder"]), stores, upload_raw)
 
     def before_run_finishes(self, callback: Callable[[], None]) -> None:
+        """Called as a window opens."""
+        with self._warner.attempt("find a tracker"):
+            self._stores.window_opens()
         for tracker in self._wandb_trackers():
             tracker.rows.before_finish.add(callback)
 
     def settle(self) -> None:
         for tracker in self._wandb_trackers():
             tracker.rows.settle()
+        self._settle_stores()
 
     def flush(self) -> None:
         for tracker in self._wandb_trackers():
             tracker.rows.flush()
+        self._settle_stores()
+
+    def _settle_stores(self) -> None:
+        for store in list(self._stores.known.values()):
+            store.settle()
+
+    def _targets(self, wanted: Any, for_window: bool) -> Sequence[Any]:
+        if not isinstance(wanted, str):
+            if kind_of(wanted):
+                return self._stores.of(wanted)
+            return [wanted.experiment if _is_wandb_logger(wanted) else wanted]
+        if wanted == "wandb":
+            return [] if (run := self._active_run()) is None else [run]
+        return self._stores.active(for_window) if self._named is None else self._stores.named(wanted, for_window)
 
     def _wandb_trackers(self) -> list[WandbTracker]:
         return [tracker for tracker in self.find() if isinstance(tracker, WandbTracker)]

@@ -7,9 +7,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from stepsight.summary import Summary
+from stepsight.report.view import KINDS, verdict
+from stepsight.summary import Finding, Phase, Summary
+from stepsight.summary.ranks import Ranks
 
+NO_FINDING = "none"
 _MOST_PHASES = 20
+_MAX_NAME = 100
 _SERVING = (
     "calls",
     "calls_per_s",
@@ -44,12 +48,87 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
             figures |= {f"{name}_{key}": value for key, value in asdict(times).items()}
         figures |= {name: getattr(serving, name) for name in _SERVING}
         figures |= {f"{name}_calls": getattr(serving, name) for name in ("failed", "cancelled", "unfinished")}
-        for name, phase in list(serving.phases.items())[:_MOST_PHASES]:
-            key = re.sub(r"[^\w-]", "_", name)
-            figures |= {f"phases/{key}_host_ms": phase.host_ms, f"phases/{key}_gpu_ms": phase.gpu_ms}
-    return {f"{prefix}/{key}": value for key, value in figures.items() if value is not None}
+        figures |= _phases(serving.phases, 1)
+    if summary.ranks:
+        figures |= _ranks(summary.ranks)
+    return _measured(figures | finding_figures(summary), prefix)
+
+
+def finding_figures(summary: Summary) -> dict[str, float | None]:
+    """With no findings there is 0 to win, unless the GPU's timeline, which most of them need, was not recorded."""
+    if summary.findings is None:
+        return dict.fromkeys(("finding_count", "top_gain_ms", "top_gain_pct"))
+    top, nothing = _top(summary), None if summary.gpu.busy_pct is None else 0.0
+    return {
+        "finding_count": len(summary.findings),
+        "top_gain_ms": summary.per_step(top.lost_ms or None) if top else nothing,
+        "top_gain_pct": (top.lost_pct or None) if top else nothing,
+    }
+
+
+def words(summary: Summary, prefix: str) -> dict[str, str | None]:
+    """Every key is always there, so that a window replaces all that an earlier one said."""
+    top = _top(summary)
+    said = {
+        "verdict": verdict(summary),
+        "top_finding": None if summary.findings is None else top.id if top else NO_FINDING,
+        "top_fix": top.fix if top else None,
+    }
+    return {f"{prefix}/{key}": text for key, text in said.items()}
+
+
+def chart_scalars(summary: Summary, prefix: str) -> dict[str, float]:
+    """For trackers that draw their charts from scalars."""
+    figures = {f"time/{kind}_ms": summary.per_step(getattr(summary.breakdown, f"{kind}_ms", None)) for kind in KINDS}
+    if not summary.serving:
+        figures |= _phases(summary.phases, summary.steps.count or 1)
+    for finding in summary.findings or ():
+        figures.setdefault(f"gains/{_as_key(finding.id)}_ms", summary.per_step(finding.lost_ms or None))
+    return _measured(figures, prefix)
 
 
 def axis_step(summary: Summary) -> int | None:
     """Where the window began, on the tracker's axis."""
     return summary.steps.first if summary.steps.global_step is None else summary.steps.global_step
+
+
+def _top(summary: Summary) -> Finding | None:
+    """The one that the verdict names."""
+    found = summary.findings or []
+    return next((each for each in found if each.lost_ms > 0), found[0] if found else None)
+
+
+def _phases(phases: dict[str, Phase], count: int) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {}
+    for name, phase in list(phases.items())[:_MOST_PHASES]:
+        key = f"phases/{_as_key(name)}"
+        while f"{key}_host_ms" in figures:
+            key += "_"
+        figures[f"{key}_host_ms"] = phase.host_ms / count
+        figures[f"{key}_gpu_ms"] = None if phase.gpu_ms is None else phase.gpu_ms / count
+    return figures
+
+
+def _ranks(ranks: Ranks) -> dict[str, float | None]:
+    def over_ranks(pick: Any, field: str) -> Any:
+        return pick((value for row in ranks.rows if (value := getattr(row, field)) is not None), default=None)
+
+    figures = {
+        "reported": len(ranks.rows),
+        "missing": len(ranks.missing),
+        "straggler": -1 if ranks.straggler is None else ranks.straggler,
+        "max_step_ms": over_ranks(max, "step_ms"),
+        "max_work_ms": over_ranks(max, "work_ms"),
+        "min_work_ms": over_ranks(min, "work_ms"),
+        "max_exposed_communication_ms": over_ranks(max, "exposed_communication_ms"),
+    }
+    return {f"ranks/{key}": value for key, value in figures.items()}
+
+
+def _as_key(name: str) -> str:
+    """MLflow refuses most punctuation, and long keys."""
+    return re.sub(r"[^\w-]", "_", name)[:_MAX_NAME]
+
+
+def _measured(figures: dict[str, Any], prefix: str) -> dict[str, float]:
+    return {f"{prefix}/{key}": value for key, value in figures.items() if value is not None}

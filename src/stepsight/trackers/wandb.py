@@ -1,4 +1,4 @@
-"""Weights & Biases: the scalars, the kernel table, and the window's files as an artifact."""
+"""Weights & Biases: the scalars, tables, charts and report, and the window's files as an artifact."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stepsight.errors import describe
 from stepsight.live.reading import Reading
 from stepsight.messages import Warner
-from stepsight.report import counters
-from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
-from stepsight.trackers.scalars import axis_step, scalars
+from stepsight.trackers.background import PATIENCE_S
+from stepsight.trackers.scalars import axis_step, finding_figures, scalars, words
+from stepsight.trackers.store import KEPT, later_command
+from stepsight.trackers.tables import charts, page, tables
 from stepsight.trackers.wandb_rows import AXIS, Rows
 
-MAX_KERNEL_ROWS = 1000
-PATIENCE_S = 2
 # Settings for a process that logs on a job's behalf.
 NOTHING_ABOUT_THIS_PROCESS: dict[str, Any] = {
     "x_disable_meta": True,
@@ -28,18 +28,6 @@ NOTHING_ABOUT_THIS_PROCESS: dict[str, Any] = {
     "console": "off",
     "silent": True,
 }
-
-_NCU_COLUMNS = (
-    "verdict",
-    "compute_pct",
-    "memory_pct",
-    "achieved_occupancy_pct",
-    "occupancy_limit",
-    "dram_gb_per_s",
-    "l1_hit_pct",
-    "l2_hit_pct",
-    "excessive_sectors_pct",
-)
 
 
 class WandbTracker:
@@ -54,7 +42,7 @@ class WandbTracker:
 
     def log(self, summary: Summary, files: list[Path]) -> None:
         """Tables and artifacts ask the server before they are queued, so the job waits only briefly for them."""
-        self.rows.background.start(partial(self.log_now, summary, files), self._warner, "log a window to W&B")
+        self.rows.background.start(partial(self._log_or_warn, summary, files), self._warner, "log a window to W&B")
         self.rows.background.wait(PATIENCE_S)
 
     def log_live(self, reading: Reading) -> None:
@@ -64,15 +52,18 @@ class WandbTracker:
     def log_now(self, summary: Summary, files: list[Path]) -> None:
         import wandb
 
-        figures = scalars(summary, self._prefix)
-        row: dict[str, Any] = dict(figures)
-        if summary.kernel_rows:
-            row[f"{self._prefix}/kernels"] = wandb.Table(**_kernel_table(summary))
+        figures, prefix = scalars(summary, self._prefix), self._prefix
+        # Even where they are None, or the run's summary would keep an earlier window's.
+        figures_now = {f"{prefix}/{key}": value for key, value in finding_figures(summary).items()} | figures
+        self.run.summary.update(figures_now | words(summary, prefix))  # Shown at once, even if the row waits.
+        if summary.findings is None:
+            self.run.summary.update(dict.fromkeys((f"{prefix}/findings", f"{prefix}/charts/gains_table")))
+
+        row = figures_now | {f"{prefix}/{key}": panel for key, panel in _panels(summary, files).items()}
         if (step := axis_step(summary)) is not None:
             row[AXIS] = step
             self.rows.define_axis("stepsight")
         self.rows.add(row, self._counter_is_free)
-        self.run.summary.update(figures)  # Shown at once, even if the row waits.
 
         artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self.run.id}", flags=re.ASCII), type="profile")
         artifact.metadata.update(figures)
@@ -80,25 +71,21 @@ class WandbTracker:
             artifact.add_file(str(file))
         self.run.log_artifact(artifact)
 
+    def _log_or_warn(self, summary: Summary, files: list[Path]) -> None:
+        try:
+            self.log_now(summary, files)
+        except Exception as error:
+            path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
+            later = later_command(files[0].parent, "--wandb", path, self._prefix)
+            self._warner.warn(f"could not log a window to W&B ({describe(error)}). {KEPT} {later}", kind="W&B")
 
-def _kernel_table(summary: Summary) -> dict[str, Any]:
-    unit = f"_per_{summary.unit}" if summary.unit else ""
-    columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct", "name"]
-    data = [
-        [
-            kernel.short_name,
-            summary.per_step(kernel.ms),
-            summary.per_step(kernel.count),
-            TENSOR_CORE_WORDS[kernel.tensor_core],
-            kernel.tensor_active_pct,
-            kernel.theoretical_occupancy_pct,
-            kernel.name,
-        ]
-        for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]
-    ]
-    if summary.ncu is not None:
-        columns[-1:-1] = [*_NCU_COLUMNS, "stalls", "advice"]
-        for row, kernel in zip(data, summary.kernel_rows, strict=False):
-            advice = "; ".join(map(counters.advice_title, kernel.advice or ())) or None
-            row[-1:-1] = [*(getattr(kernel, column) for column in _NCU_COLUMNS), counters.stalls(kernel), advice]
-    return {"columns": columns, "data": data}
+
+def _panels(summary: Summary, files: list[Path]) -> dict[str, Any]:
+    import wandb
+
+    panels = {name: wandb.Table(columns=table.columns, data=table.data) for name, table in tables(summary).items()}
+    panels["report"] = wandb.Html(page(summary, files), inject=False)  # Or it would load a remote style sheet.
+    for name, chart in charts(summary).items():
+        bars = wandb.Table(columns=["name", "ms"], data=[list(bar) for bar in chart.bars])
+        panels[f"charts/{name}"] = wandb.plot.bar(bars, "name", "ms", title=chart.title)
+    return panels

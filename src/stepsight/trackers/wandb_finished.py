@@ -25,10 +25,10 @@ def parse_run_path(path: str) -> tuple[str, str, str]:
     return parts[0], parts[1], parts[2]
 
 
-def log_to_finished_run(path: str, summary: Summary, files: list[Path]) -> str:
+def log_to_finished_run(path: str, summary: Summary, files: list[Path], prefix: str = "stepsight") -> str:
     """Return a sentence on where the results went."""
     entity, project, run_id = parse_run_path(path)
-    return resume_and_log({"entity": entity, "project": project, "id": run_id}, summary, files, "stepsight")
+    return resume_and_log({"entity": entity, "project": project, "id": run_id}, summary, files, prefix)
 
 
 def resume_and_log(identity: dict[str, Any], summary: Summary, files: list[Path], prefix: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from stepsight.messages import Warner, say
 from stepsight.summary import Summary
+from stepsight.trackers.afterwards import log_to_stores_left
 from stepsight.trackers.wandb import WandbTracker
 from stepsight.trackers.wandb_finished import resume_and_log
 from stepsight.trackers.wandb_rows import when_finishing
@@ -56,6 +57,10 @@ class Handover:
                 self._serving = _SERVICE_VARIABLE in os.environ
 
     def log(self, summary: Summary, files: list[Path], raw: list[Path]) -> None:
+        self._log_to_wandb(summary, files, raw)
+        log_to_stores_left(self._folder, summary, files, raw)
+
+    def _log_to_wandb(self, summary: Summary, files: list[Path], raw: list[Path]) -> None:
         if not (file := self._folder / _RUNS_FILE).exists():
             return
         left = json.loads(file.read_text())

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from stepsight.live.reading import Reading
-from stepsight.messages import say
+from stepsight.messages import Warner, say
 from stepsight.trackers.background import Background
 from stepsight.trackers.wandb_backlog import Backlog
 
@@ -100,8 +100,11 @@ class Rows:
 
     def flush(self) -> None:
         """Commit the rows that found no ride. For when the user will log no more."""
-        if not self.settle():
-            return
+        if self.settle():
+            self.background.start(self._commit_the_rest, Warner(), "log the last rows to W&B")  # Tables ask the server.
+            self.settle()
+
+    def _commit_the_rest(self) -> None:
         with suppress(Exception):
             if self._riding_at is not None:
                 if self._run.step == self._riding_at:

@@ -1,0 +1,133 @@
+"""A summary's tables, bar charts and page, in no tracker's own form. Values are per step."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import astuple
+
+from stepsight.report import counters, findings
+from stepsight.report.formats import clip, per_unit
+from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
+from stepsight.summary import PAGE_FILE, Summary
+from stepsight.summary.ranks import Rank
+
+MAX_KERNEL_ROWS = 1000
+_MOST_BARS = 12
+_MAX_LABEL = 60
+_NCU_COLUMNS = (
+    "verdict",
+    "compute_pct",
+    "memory_pct",
+    "achieved_occupancy_pct",
+    "occupancy_limit",
+    "dram_gb_per_s",
+    "l1_hit_pct",
+    "l2_hit_pct",
+    "excessive_sectors_pct",
+)
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    data: list[list[Any]]
+
+
+class Chart(NamedTuple):
+    title: str
+    bars: list[tuple[str, float]]  # Labels, and milliseconds.
+
+
+def tables(summary: Summary) -> dict[str, Table]:
+    """The table of findings is there even when empty, so that it replaces an earlier window's."""
+    found = {
+        "findings": summary.findings is not None and _findings(summary),
+        "kernels": bool(summary.kernel_rows) and _kernels(summary),
+        "ranks": _ranks(summary),
+    }
+    return {name: table for name, table in found.items() if table}
+
+
+def charts(summary: Summary) -> dict[str, Chart]:
+    def chart(title: str, totals: list[tuple[str, float | None]]) -> Chart:
+        bars = [(clip(label, _MAX_LABEL), summary.per_step(total) or 0.0) for label, total in totals if total]
+        return Chart(f"{title} (ms{per_unit(summary)})", bars[:_MOST_BARS])
+
+    def longest_phases(field: str) -> list[tuple[str, float | None]]:
+        totals = [(name, getattr(phase, field)) for name, phase in summary.phases.items()]
+        return sorted(totals, key=lambda each: -(each[1] or 0))
+
+    # Bars with one label would be stacked, so those that can repeat are numbered.
+    gains = [(f"{at}. {each.id}", each.lost_ms) for at, each in enumerate(summary.findings or (), 1)]
+    kernels = [(f"{at:02}. {each.short_name}", each.ms) for at, each in enumerate(summary.kernel_rows[:_MOST_BARS], 1)]
+    parts = [(name, getattr(summary.breakdown, f"{kind}_ms", None)) for kind, name in KINDS.items()]
+    work = [(f"rank {row.rank}", row.work_ms) for row in summary.ranks.rows if row.work_ms] if summary.ranks else []
+    found = {
+        "gains": chart("What a fix could win back" if gains else "Nothing worth fixing was found", [*gains]),
+        "time": chart("Where the GPU's time goes", parts),
+        "phases_host": chart("Phases on the host", longest_phases("host_ms")),
+        "phases_gpu": chart("Phases on the GPU", longest_phases("gpu_ms")),
+        "kernels": chart("Longest kernels", kernels),
+        "ranks": Chart("Each rank's own work (ms per step)", sorted(work, key=lambda bar: -bar[1])[:_MOST_BARS]),
+    }
+    return {
+        name: each for name, each in found.items() if each.bars or (name == "gains" and summary.findings is not None)
+    }
+
+
+def page(summary: Summary, files: list[Path]) -> str:
+    """The window's own where it is there: drawing it again would hold the job's GIL."""
+    saved = next((file for file in files if file.name == PAGE_FILE and file.exists()), None)
+    return summary.to_html() if saved is None else saved.read_text("utf-8")
+
+
+def _per(summary: Summary) -> str:
+    return f"_per_{summary.unit}" if summary.unit else ""
+
+
+def _findings(summary: Summary) -> Table:
+    data = [
+        [
+            each.id,
+            findings.title(each),
+            summary.per_step(each.lost_ms or None),
+            each.lost_pct or None,
+            each.message,
+            each.fix,
+        ]
+        for each in summary.findings or ()
+    ]
+    return Table(["id", "finding", f"gain_ms{_per(summary)}", "gain_pct", "message", "fix"], data)
+
+
+def _kernels(summary: Summary) -> Table:
+    unit = _per(summary)
+    columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct", "name"]
+    data = [
+        [
+            kernel.short_name,
+            summary.per_step(kernel.ms),
+            summary.per_step(kernel.count),
+            TENSOR_CORE_WORDS[kernel.tensor_core],
+            kernel.tensor_active_pct,
+            kernel.theoretical_occupancy_pct,
+            kernel.name,
+        ]
+        for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]
+    ]
+    if summary.ncu is not None:
+        columns[-1:-1] = [*_NCU_COLUMNS, "stalls", "advice"]
+        for row, kernel in zip(data, summary.kernel_rows, strict=False):
+            advice = "; ".join(map(counters.advice_title, kernel.advice or ())) or None
+            row[-1:-1] = [*(getattr(kernel, column) for column in _NCU_COLUMNS), counters.stalls(kernel), advice]
+    return Table(columns, data)
+
+
+def _ranks(summary: Summary) -> Table | None:
+    if (ranks := summary.ranks) is None:
+        return None
+    figures = Rank.__struct_fields__
+    data = [[*astuple(row), "straggler" if row.rank == ranks.straggler else ""] for row in ranks.rows]
+    data += [[rank, *[None] * (len(figures) - 1), "missing"] for rank in ranks.missing]
+    return Table([*figures, "status"], sorted(data, key=lambda row: row[0]))

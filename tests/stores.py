@@ -1,0 +1,96 @@
+"""Reading back MLflow's and TensorBoard's stores with their own libraries, and an MLflow server that is down."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+
+class Experiment:
+    """One test's experiment in a real SQLite store."""
+
+    def __init__(self, uri, folder):
+        from mlflow import MlflowClient
+
+        self.uri, self.client, self.name = uri, MlflowClient(uri), folder.name
+        self.id = self.client.create_experiment(self.name, artifact_location=(folder / "artifacts").as_uri())
+
+    def new_run(self, status=None):
+        run_id = self.client.create_run(self.id).info.run_id
+        if status:
+            self.client.set_terminated(run_id, status)
+        return run_id
+
+    def runs(self, order_by="start_time"):
+        return [MlflowRun(self.client, run) for run in self.client.search_runs([self.id], order_by=[order_by])]
+
+
+class MlflowRun:
+    def __init__(self, client, run):
+        self._client, self.id, self.status, self.end_time = client, run.info.run_id, run.info.status, run.info.end_time
+        self.metrics, self.tags = run.data.metrics, run.data.tags
+        self.files = Path(run.info.artifact_uri.removeprefix("file://"))
+
+    def series(self, key):
+        return sorted((each.step, each.value) for each in self._client.get_metric_history(self.id, key))
+
+    def table(self, name):
+        return self._client.load_table(self._client.get_run(self.id).info.experiment_id, name, [self.id])
+
+    def windows(self):
+        return [json.loads(file.read_text()) for file in sorted(self.files.glob("stepsight/*/summary.json"))]
+
+
+class Board:
+    """A TensorBoard run's folder."""
+
+    def __init__(self, folder):
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        self.folder = Path(folder)
+        self._events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+        self.keys = self._events.Tags()["scalars"]
+
+    def series(self, key):
+        return [(each.step, each.value) for each in self._events.Scalars(key)]
+
+    def shown(self, key):
+        """The HTML that the Text tab makes of the last entry."""
+        from tensorboard.plugin_util import markdown_to_safe_html
+
+        tag = f"{key}/text_summary"
+        assert self._events.SummaryMetadata(tag).plugin_data.plugin_name == "text"
+        return markdown_to_safe_html(self._events.Tensors(tag)[-1].tensor_proto.string_val[0])
+
+
+@contextmanager
+def broken_server(status):
+    """Gives a host and port. Each request gets `status` with its own address in the body, or with None no answer."""
+    over = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if status is None:
+                over.wait()
+                return
+            body = f"{self.path} {self.headers['Authorization']}".encode()
+            with suppress(OSError):
+                self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                self.send_response(status)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            over.set()
+            server.shutdown()
