@@ -147,6 +147,18 @@ def test_only_unhidden_copies_and_communication_count():
     assert lost(steps(20, body)) == {"exposed-communication": 6, "exposed-copy": 1}
 
 
+def test_a_gain_is_the_mean_over_the_gpus_and_a_sum_is_called_one():
+    def body(t):
+        return [
+            *(copy(t, t, t + 4, device=n) for n in (0, 1)),
+            *(kernel(t, t + 4, t + 20, GEMM, device=n) for n in (0, 1)),
+            call("cudaEventSynchronize", t + 1, t + 20),
+        ]
+
+    assert lost(summary := steps(20, body)) == {"exposed-copy": 4}
+    assert "8.00 ms per step, summed over 2 GPUs" in summary.findings[0].message
+
+
 def test_faster_kernels_win_nothing_while_the_host_is_the_limit():
     def body(t):
         return [kernel(t + n / 2, t + n / 2, t + n / 2 + 0.3, SGEMM) for n in range(20)]

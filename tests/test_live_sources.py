@@ -5,9 +5,12 @@ import random
 import sys
 import types
 import uuid
+from contextlib import closing
 
 import pynvml
 import pytest
+from exporter import exporter
+from support import wait_for
 
 from stepsight.capture import device
 from stepsight.live import gpus, nvml, sources
@@ -179,6 +182,19 @@ def test_the_jobs_own_gpu_is_followed(machine, monkeypatch, visible, contexts, l
     assert source.take() == {label: pytest.approx((tensor, 80, None, 1.048576, 0.01048576, tflops))}
     source.close()
     assert machine.allocated == 0
+
+
+def test_an_exporters_page_gives_the_jobs_own_mig_instance(machine):
+    rows = [(A, 'GPU_I_ID="5"', 0.1), (B, 'GPU_I_ID="4"', 0.2), (B, 'GPU_I_ID="5"', 0.3)]
+    rows.append((B, 'GPU_I_ID="5",GPU_CI_ID="0"', 0.4))
+    machine.gpm, found = False, {}
+    with exporter() as server:
+        server.page = "".join(
+            f'DCGM_FI_PROF_PIPE_TENSOR_ACTIVE{{UUID="GPU-{card}",{part}}} {value}\n' for card, part, value in rows
+        )
+        with closing(sources.Sources(server.url, Warner(), quiet=True).open([Gpu(SLICE)])) as source:
+            wait_for(lambda: found.update(source.take()) or found, timeout=20)
+    assert found == {f"MIG-{SLICE}": pytest.approx(Activity(30))}
 
 
 def test_a_stray_context_is_not_the_jobs_gpu(monkeypatch):

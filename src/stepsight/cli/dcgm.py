@@ -14,6 +14,7 @@ import typer
 
 from stepsight.errors import StepsightError
 from stepsight.messages import say
+from stepsight.report.formats import printable
 
 if TYPE_CHECKING:
     from stepsight.live.counters_file import Report
@@ -72,7 +73,7 @@ def read(
         print(jsonlib.dumps(asdict(page), indent=2))
         return
     for gpu in page.gpus:
-        print(*map(_printable, _gpu_lines(gpu)), "", sep="\n")
+        print(*map(printable, _gpu_lines(gpu)), "", sep="\n")
     for note in page.notes:
         _item(note)
 
@@ -102,7 +103,7 @@ def _show_report(file: str, report: Report, offer_fix: bool) -> None:
         lines_by_problem.setdefault((severity, message), []).extend([line] if line else [])
     faults = sum(problem.severity == "fault" for problem in report.problems)
     verdict = f"{faults} fault{'s' * (faults > 1)}" if faults else "no faults, and the profiling fields are on"
-    print(_printable(f"{file}: {verdict}."))
+    print(printable(f"{file}: {verdict}."))
     for (severity, message), lines in sorted(lines_by_problem.items(), key=lambda item: item[0][0]):
         place = f", line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
         _item(f"{severity}{place}: {message}")
@@ -132,8 +133,4 @@ def _gpu_lines(gpu: GpuFigures) -> list[str]:
 
 def _item(text: str) -> None:
     wrapping = textwrap.TextWrapper(100, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
-    print(wrapping.fill(_printable(text)))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
+    print(wrapping.fill(printable(text)))

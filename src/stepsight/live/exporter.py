@@ -48,7 +48,7 @@ class ExporterSource:
     def _activity(self, place: Place, listed: list[GpuFigures]) -> Activity:
         # CUDA_VISIBLE_DEVICES may give only the start of a UUID.
         own = [row for row in listed if (row.uuid or "").startswith(place.card_uuid)]
-        own = [row for row in own if row.gpu_instance == place.instance]
+        own = [row for row in own if row.gpu_instance == place.instance and row.compute_instance is None]
         if len(own) != 1:
             raise StepsightError(f"{shown(self._url)} doesn't list the job's GPU, {place.label}. Give this node's URL.")
         row = own[0]

@@ -6,7 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from stepsight.report import compare_view as view
-from stepsight.report.formats import clip
+from stepsight.report.formats import clip, printable
 
 if TYPE_CHECKING:
     from stepsight.summary.comparison import Comparison
@@ -34,8 +34,7 @@ def render_text(comparison: Comparison) -> str:
         lines = head + body + [""] * bool(foot) + foot
         if len(lines) <= HEIGHT:
             break
-    # Keep escape sequences in a name from driving the terminal.
-    return "\n".join("".join(each if each.isprintable() else "?" for each in line).rstrip() for line in lines)
+    return "\n".join(printable(line).rstrip() for line in lines)
 
 
 def _wrap(text: str, bullet: str = "") -> list[str]:

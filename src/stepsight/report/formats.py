@@ -44,5 +44,10 @@ def per_unit(summary: Summary) -> str:
     return f" per {summary.unit}" if summary.unit else " in the window" if summary.serving else ""
 
 
+def printable(text: str) -> str:
+    """Keep escape sequences in a user's text from driving the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."

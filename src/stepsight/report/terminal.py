@@ -6,7 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.report import findings, tables, view
-from stepsight.report.formats import clip
+from stepsight.report.formats import clip, printable
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary
@@ -40,7 +40,7 @@ def render_text(summary: Summary) -> str:
         lines = _lines(summary, detail)
         if len(lines) <= HEIGHT:
             break
-    return "\n".join(_printable(line).rstrip() for line in lines)
+    return "\n".join(printable(line).rstrip() for line in lines)
 
 
 def _lines(summary: Summary, detail: _Detail) -> list[str]:
@@ -102,8 +102,3 @@ def _table(table: tables.Table) -> list[str]:
 def _wrap(text: str, first: str, later: str) -> list[str]:
     text = clip(text, _MAX_PARAGRAPH)
     return textwrap.wrap(text, WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False)
-
-
-def _printable(line: str) -> str:
-    """Keep escape sequences in a range's or kernel's name from driving the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in line)

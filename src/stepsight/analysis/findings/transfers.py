@@ -89,8 +89,9 @@ def _mostly_to_gpu(copies: pd.DataFrame) -> bool:
 def _describe(facts: Facts, copies: pd.DataFrame, how: str) -> tuple[str, dict[str, float | int | str]]:
     time, way = duration(copies), " ".join(filter(None, ["to" if _mostly_to_gpu(copies) else "from", "the GPU", how]))
     evidence: dict[str, float | int | str] = {"copy_ms": ms(time)}
+    taken = facts.time(ms(time)) + (f", summed over {gpus} GPUs" if (gpus := copies["device"].nunique()) > 1 else "")
     if (copies["bytes"] < 0).any() or not time:
-        return f"Copies {way} take {facts.time(ms(time))}.", evidence
+        return f"Copies {way} take {taken}.", evidence
     size = int(copies["bytes"].sum())
     evidence |= {"bytes": size, "gb_per_s": size / time}
-    return f"{facts.size(size)} go {way} at {size / time:.1f} GB/s, which takes {facts.time(ms(time))}.", evidence
+    return f"{facts.size(size)} go {way} at {size / time:.1f} GB/s, which takes {taken}.", evidence
