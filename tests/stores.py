@@ -1,10 +1,12 @@
-"""Reading back MLflow's and TensorBoard's stores with their own libraries, and an MLflow server that is down."""
+"""Reading back trackers' stores with their own libraries, and an MLflow server that is down."""
 
 import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from support import PYTHON, _records, run
 
 
 class Experiment:
@@ -23,23 +25,37 @@ class Experiment:
         return run_id
 
     def runs(self, order_by="start_time"):
-        return [MlflowRun(self.client, run) for run in self.client.search_runs([self.id], order_by=[order_by])]
+        return [MlflowRun(self.client, each) for each in self.client.search_runs([self.id], order_by=[order_by])]
 
 
 class MlflowRun:
     def __init__(self, client, run):
         self._client, self.id, self.status, self.end_time = client, run.info.run_id, run.info.status, run.info.end_time
-        self.metrics, self.tags = run.data.metrics, run.data.tags
+        self.metrics, self.tags, self._experiment = run.data.metrics, run.data.tags, run.info.experiment_id
         self.files = Path(run.info.artifact_uri.removeprefix("file://"))
 
     def series(self, key):
         return sorted((each.step, each.value) for each in self._client.get_metric_history(self.id, key))
 
     def table(self, name):
-        return self._client.load_table(self._client.get_run(self.id).info.experiment_id, name, [self.id])
+        """As MLflow loads it, which takes its format and its entry in the run's tags."""
+        return self._client.load_table(self._experiment, name, [self.id]).to_dict("records")
 
     def windows(self):
         return [json.loads(file.read_text()) for file in sorted(self.files.glob("stepsight/*/summary.json"))]
+
+
+def wandb_summary(folder="."):
+    """An offline run's summary, by W&B's own reader."""
+    (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+    return json.loads(run(PYTHON, "-m", "wandb", "leet", "summary", file).stdout)["summary"]
+
+
+def wandb_charts():
+    """Each chart's definition, which is kept in the run's config."""
+    (file,) = Path().glob("wandb/offline-run-*/*.wandb")
+    updates = [item for record in _records(file.read_bytes()) for item in record.config.update]
+    return {item.nested_key[2]: json.loads(item.value_json) for item in updates if "visualize" in item.nested_key}
 
 
 class Board:

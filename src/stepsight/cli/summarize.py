@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,7 +18,7 @@ from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import say
 
 if TYPE_CHECKING:
-    from stepsight.summary import Summary
+    from stepsight.trackers.store import Send
 
 
 def summarize(
@@ -25,7 +26,8 @@ def summarize(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json or window folder.",
+            help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json or window folder. "
+            "Or a live-*.csv, to add to a tracker.",
         ),
     ],
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
@@ -49,9 +51,20 @@ def summarize(
 ) -> None:
     """Summarize a capture. Nsight Compute's files are merged with each other, and into a timeline's summary."""
     from stepsight import api
+    from stepsight.trackers.live_file import is_live_file, read_live_file
 
     if not re.fullmatch(r"[\w-]{1,40}(/[\w-]{1,40})?", key_prefix, re.ASCII):
         raise SettingsError("--key-prefix must be a word or two, such as stepsight or stepsight/test.")
+    targets = (tensorboard, mlflow, wandb)
+    logs = any(target is not None for target in targets)
+    if live := next(filter(is_live_file, files), None):
+        if len(files) > 1 or json or html or not logs:
+            raise SettingsError(
+                f"{live}: it holds live readings. Give it alone, with --wandb, --mlflow or --tensorboard."
+            )
+        _log(methodcaller("send_live", read_live_file(live)), key_prefix, targets)
+        return
+
     summary = api.summarize(*files, whole=whole, step_range=step_range)
     if json:
         sys.stdout.buffer.write(summary.to_json().encode())
@@ -60,25 +73,23 @@ def summarize(
     sys.stdout.flush()
     if html is not None:
         write_page(summary.to_html(), html, files)
-    if (wandb, mlflow, tensorboard) != (None, None, None):
-        _log(summary, _window_name(files[0]), key_prefix, wandb, mlflow, tensorboard)
+    if logs:
+        with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch:
+            (folder := Path(scratch, _window_name(files[0]))).mkdir()
+            _log(methodcaller("send", summary, summary.save(folder)), key_prefix, targets)
 
 
-def _log(
-    summary: Summary, name: str, prefix: str, wandb: str | None, mlflow: str | None, tensorboard: str | None
-) -> None:
+def _log(send: Send, prefix: str, targets: tuple[str | None, ...]) -> None:
     """One tracker's failure doesn't keep the results from the others."""
     from stepsight.trackers.afterwards import log_to_folder, log_to_mlflow_run
     from stepsight.trackers.wandb_finished import log_to_finished_run
 
     failures = []
-    with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch, redirect_stdout(sys.stderr):
-        (folder := Path(scratch, name)).mkdir()
-        files = summary.save(folder)
-        for log, target in ((log_to_folder, tensorboard), (log_to_mlflow_run, mlflow), (log_to_finished_run, wandb)):
+    with redirect_stdout(sys.stderr):
+        for log, target in zip((log_to_folder, log_to_mlflow_run, log_to_finished_run), targets, strict=True):
             try:
                 if target is not None:
-                    say(log(target, summary, files, prefix))
+                    say(log(target, send, prefix))
             except StepsightError as error:
                 failures.append(str(error))
     if failures:

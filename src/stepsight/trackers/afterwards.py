@@ -11,7 +11,7 @@ from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import Warner
 from stepsight.summary import Summary
 from stepsight.trackers.mlflow import MlflowTracker, import_mlflow, local_path
-from stepsight.trackers.store import Store
+from stepsight.trackers.store import Send, Store
 from stepsight.trackers.tensorboard import TensorBoardTracker
 
 _STORES_FILE = "stores.json"
@@ -37,7 +37,7 @@ def log_to_stores_left(folder: Path, summary: Summary, files: list[Path], raw: l
         store.log_or_warn(summary, files + raw * left["upload_raw"])
 
 
-def log_to_mlflow_run(run: str, summary: Summary, files: list[Path], prefix: str = "stepsight") -> str:
+def log_to_mlflow_run(run: str, send: Send, prefix: str) -> str:
     """`run` is an id, or the run's address from the browser. Return a sentence on where the results went."""
     found = re.fullmatch(r"(?:(https?://[^#]+?)/?#/.*?runs/)?([\w-]+)(?(1)(?:[/?].*)?)", run.strip())
     if found is None:
@@ -48,19 +48,19 @@ def log_to_mlflow_run(run: str, summary: Summary, files: list[Path], prefix: str
         raise StepsightError(f"{path}: there is no MLflow store. Set MLFLOW_TRACKING_URI to that of run {run_id}.")
     tracker = MlflowTracker(uri, run_id, prefix, Warner())
     try:
-        tracker.send(summary, files)
+        send(tracker)
     except Exception as error:
         cause = tracker.describe(error).rstrip(".")
         raise StepsightError(f"MLflow run {run_id}: {cause}. Check the id and MLFLOW_TRACKING_URI.") from None
     return f"added the results to MLflow run {run_id}."
 
 
-def log_to_folder(folder: str, summary: Summary, files: list[Path], prefix: str = "stepsight") -> str:
+def log_to_folder(folder: str, send: Send, prefix: str) -> str:
     """Return a sentence on where the results went."""
     if "://" in folder or not folder:
         raise SettingsError("--tensorboard must be a local folder. For a bucket, copy that folder's files there.")
     try:
-        TensorBoardTracker(str(Path(folder).expanduser().absolute()), None, prefix, Warner()).send(summary, files)
+        send(TensorBoardTracker(os.path.abspath(os.path.expanduser(folder)), None, prefix, Warner()))
     except OSError as error:
         raise StepsightError(f"{folder}: {error.strerror}. Give --tensorboard a folder that can be written.") from None
     return f"added the results to TensorBoard's folder {folder}."

@@ -6,6 +6,7 @@ import os
 import shlex
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from stepsight.trackers.background import PATIENCE_S, Background
 FINAL_PATIENCE_S = 20
 KEPT = "The files are kept. To log a window later:"
 _MOST_WINDOWS, _MOST_READINGS = 20, 2000  # That wait for a store.
+
+Send = Callable[[Any], None]  # Calls a tracker's `send` or `send_live`.
 
 
 def later_command(folder: Path, option: str, target: str, prefix: str) -> str:
@@ -101,7 +104,7 @@ class Store(ABC):
     def _warn(self, cause: str, window: Path | None) -> None:
         cause = cause.rstrip(". ")
         if window is None:
-            text = f"could not log live counters to {self} ({cause}). They are kept in their file."
+            text = f"could not log live counters to {self} ({cause}). `stepsight summarize` logs live-*.csv later."
         else:
             text = f"could not log a window to {self} ({cause}). {KEPT} {self.later(window)}"
         self._warner.warn(text, kind=f"{self}, {'live' if window is None else 'window'}")

@@ -49,7 +49,7 @@ class WandbTracker:
         add = partial(self.rows.add_live, reading, self._prefix, self._counter_is_free)
         self.rows.background.start(add, self._warner, "log live counters to W&B")
 
-    def log_now(self, summary: Summary, files: list[Path]) -> None:
+    def send(self, summary: Summary, files: list[Path]) -> None:
         import wandb
 
         figures, prefix = scalars(summary, self._prefix), self._prefix
@@ -71,9 +71,13 @@ class WandbTracker:
             artifact.add_file(str(file))
         self.run.log_artifact(artifact)
 
+    def send_live(self, readings: list[Reading]) -> None:
+        for reading in readings:
+            self.log_live(reading)
+
     def _log_or_warn(self, summary: Summary, files: list[Path]) -> None:
         try:
-            self.log_now(summary, files)
+            self.send(summary, files)
         except Exception as error:
             path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
             later = later_command(files[0].parent, "--wandb", path, self._prefix)

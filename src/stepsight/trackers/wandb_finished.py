@@ -1,4 +1,4 @@
-"""Adding a summary to a W&B run that has ended, leaving its state, config and logs as they are."""
+"""Adding results to a W&B run that has ended, leaving its state, config and logs as they are."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import Warner
-from stepsight.summary import Summary
+from stepsight.trackers.store import Send
 from stepsight.trackers.wandb import NOTHING_ABOUT_THIS_PROCESS, WandbTracker
 
 _TIMEOUT_S = 30
@@ -25,13 +25,13 @@ def parse_run_path(path: str) -> tuple[str, str, str]:
     return parts[0], parts[1], parts[2]
 
 
-def log_to_finished_run(path: str, summary: Summary, files: list[Path], prefix: str = "stepsight") -> str:
+def log_to_finished_run(path: str, send: Send, prefix: str) -> str:
     """Return a sentence on where the results went."""
     entity, project, run_id = parse_run_path(path)
-    return resume_and_log({"entity": entity, "project": project, "id": run_id}, summary, files, prefix)
+    return resume_and_log({"entity": entity, "project": project, "id": run_id}, send, prefix)
 
 
-def resume_and_log(identity: dict[str, Any], summary: Summary, files: list[Path], prefix: str) -> str:
+def resume_and_log(identity: dict[str, Any], send: Send, prefix: str) -> str:
     """`identity` holds arguments of `wandb.init`."""
     path = "/".join(filter(None, (identity[part] for part in ("entity", "project", "id"))))
     os.environ.pop("WANDB_SERVICE", None)  # A parent job's service would refuse a second use of its run.
@@ -54,7 +54,7 @@ def resume_and_log(identity: dict[str, Any], summary: Summary, files: list[Path]
         )
         resume: Literal["must"] | None = None if offline else "must"
         with wandb.init(**identity, resume=resume, settings=settings) as run:
-            WandbTracker(run, prefix, counter_is_free=True, warner=Warner()).log_now(summary, files)
+            send(WandbTracker(run, prefix, counter_is_free=True, warner=Warner()))
             folder = Path(run.dir).parent
     except (wandb.Error, ValueError, OSError) as error:
         raise StepsightError(f"W&B run {path}: {str(error).rstrip('.')}. Check the path and `wandb login`.") from None

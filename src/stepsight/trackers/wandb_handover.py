@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 from importlib.util import find_spec
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +73,9 @@ class Handover:
 
                     wandb.setup().settings.root_dir = run["dir"]  # Where the run's tables have to be written.
                     attached = wandb.attach(run["id"])  # type: ignore[attr-defined]
-                    WandbTracker(attached, left["prefix"], True, self._warner).log_now(summary, files)
+                    WandbTracker(attached, left["prefix"], True, self._warner).send(summary, files)
                 else:
-                    say(resume_and_log(run, summary, files, left["prefix"]))
+                    say(resume_and_log(run, methodcaller("send", summary, files), left["prefix"]))
 
     def close(self, exit_code: int) -> None:
         """Finish the runs that are still open."""

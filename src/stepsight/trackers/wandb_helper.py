@@ -39,7 +39,7 @@ def log_windows() -> None:
                 run = run or _start_run()
                 summary = Summary.load(file)
                 files = window_files(summary, file.parent, upload_raw)
-                WandbTracker(run, "stepsight", True, warner).log_now(summary, files)
+                WandbTracker(run, "stepsight", True, warner).send(summary, files)
     if run is not None:
         if hasattr(signal, "alarm"):
             signal.alarm(_FINISH_WAIT_S)

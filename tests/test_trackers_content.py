@@ -1,0 +1,213 @@
+"""What real captures become in real W&B, MLflow and TensorBoard stores."""
+
+import html
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from stores import Board, wandb_charts, wandb_summary
+from support import DATA, PYTHON, STEPSIGHT, OfflineRun, run, script
+
+import stepsight
+from stepsight.live.history import History
+from stepsight.live.reading import Activity, Reading
+from stepsight.messages import Warner
+from stepsight.summary.ranks import Rank, Ranks
+from stepsight.trackers.mlflow import MlflowTracker
+from stepsight.trackers.scalars import scalars
+from stepsight.trackers.tensorboard import TensorBoardTracker
+
+FP32, SYNC = DATA / "gpt-fp32.sqlite.xz", DATA / "gpt-sync.sqlite.xz"
+
+
+@pytest.fixture(scope="module")
+def fp32():
+    return stepsight.summarize(FP32)
+
+
+def saved(summary, name="window"):
+    Path(name).mkdir()
+    return summary.save(Path(name).absolute())
+
+
+def to_all(experiment, *given):
+    """Log to all three, and read them back."""
+    run_id = experiment.new_run("FAILED")
+    (before,) = experiment.runs()
+    run(*STEPSIGHT, "summarize", *given, "--wandb", "team/project/abc", "--mlflow", run_id, "--tensorboard", "board")
+    (after,) = experiment.runs()
+    assert (after.status, after.end_time) == ("FAILED", before.end_time)
+    return OfflineRun(), after, Board("board")
+
+
+def cells(page):
+    rows = re.findall(r"<tr>(.*?)</tr>", page, re.S)
+    return [[html.unescape(cell) for cell in re.findall(r"<t[dh]>(.*?)</t[dh]>", row)] for row in rows]
+
+
+def test_all_three_get_the_findings_the_report_and_the_charts(experiment):
+    summary = stepsight.summarize(SYNC)
+    top, count = summary.findings[0], summary.steps.count
+    assert len(summary.findings) > 1
+    wandb, mlflow, board = to_all(experiment, SYNC)
+    (row,), shown = wandb.history, wandb_summary()
+
+    headlines = {
+        "stepsight/step_ms": summary.steps.mean_ms,
+        "stepsight/gpu_busy_pct": summary.gpu.busy_pct,
+        "stepsight/tensor_kernel_time_pct": summary.tensor.kernel_time_pct,
+        "stepsight/tensor_active_pct": summary.tensor.active_pct,
+        "stepsight/copy_overhead_pct": summary.copies.overhead_pct,
+        "stepsight/finding_count": len(summary.findings),
+        "stepsight/top_gain_ms": top.lost_ms / count,
+        "stepsight/top_gain_pct": top.lost_pct,
+    }
+    for key, value in headlines.items():
+        assert (shown[key], mlflow.series(key), board.series(key)) == (
+            value,
+            [(10, value)],
+            [(10, pytest.approx(value))],
+        )
+    assert "stepsight/baseline_step_ms" not in [*shown, *mlflow.metrics, *board.keys]
+    for words in (shown, mlflow.tags):
+        assert (words["stepsight/top_finding"], words["stepsight/top_fix"]) == (top.id, top.fix)
+        assert words["stepsight/verdict"] in html.unescape(board.shown("stepsight/verdict"))
+
+    for table in (wandb.table(row, "stepsight/findings"), mlflow.table("stepsight/findings.json")):
+        assert [(line["id"], line["gain_ms_per_step"], line["fix"]) for line in table] == [
+            (each.id, pytest.approx(each.lost_ms / count), each.fix) for each in summary.findings
+        ]
+    text = html.unescape(re.sub("</?code>", "`", board.shown("stepsight/findings")))
+    assert all(each.message in text and each.fix in text for each in summary.findings)
+    assert [line["name"] for line in mlflow.table("stepsight/kernels.json")] == [k.name for k in summary.kernel_rows]
+    assert cells(board.shown("stepsight/kernels"))[1][0] == summary.kernel_rows[0].short_name
+
+    pages = [wandb.files / row["stepsight/report.path"], *mlflow.files.rglob("*.html"), *board.folder.glob("*.html")]
+    assert [page.read_text() == summary.to_html() for page in pages] == [True] * 3
+
+    charts = wandb_charts()
+    assert set(charts) == {f"stepsight/charts/{n}" for n in ("gains", "time", "phases_host", "phases_gpu", "kernels")}
+    assert {chart["panel_config"]["panelDefId"] for chart in charts.values()} == {"wandb/bar/v0"}
+    parts = [
+        [bar["ms"] for bar in wandb.table(row, "stepsight/charts/time_table")],
+        [value for key, value in mlflow.metrics.items() if key.startswith("stepsight/time/")],
+        [board.series(key)[0][1] for key in board.keys if key.startswith("stepsight/time/")],
+    ]
+    assert [sum(each) for each in parts] == pytest.approx([summary.steps.mean_ms] * 3, rel=1e-4)
+
+
+def test_mlflow_sorts_runs_by_what_a_fix_could_win(experiment, fp32):
+    for name, summary in (("sync", stepsight.summarize(SYNC)), ("fp32", fp32)):
+        MlflowTracker(experiment.uri, experiment.new_run(), "stepsight", Warner()).send(summary, saved(summary, name))
+    first, second = experiment.runs("metrics.`stepsight/top_gain_pct` DESC")
+    assert first.tags["stepsight/top_finding"] == "fp32-matmul" != second.tags["stepsight/top_finding"]
+
+
+def test_a_later_window_replaces_a_finding_that_is_gone(experiment, fp32):
+    healthy = replace(fp32, findings=[], steps=replace(fp32.steps, first=20))
+    windows = [(fp32, saved(fp32, "first")), (healthy, saved(healthy, "second"))]
+    board = TensorBoardTracker("board", None, "stepsight", Warner())
+    mlflow = MlflowTracker(experiment.uri, experiment.new_run(), "stepsight", Warner())
+    for window in windows:
+        board.send(*window)
+        mlflow.send(*window)
+    job = """
+        import pathlib, stepsight, wandb
+        from stepsight.messages import Warner
+        from stepsight.trackers.wandb import WandbTracker
+        with wandb.init() as run:
+            for name in ("first", "second"):
+                WandbTracker(run, "stepsight", True, Warner()).send(stepsight.summarize(name), [])
+    """
+    run(PYTHON, script(job))
+    (logged,), shown, wandb = experiment.runs(), wandb_summary(), OfflineRun()
+    for store in (logged, Board("board")):
+        (_, before), after = store.series("stepsight/gains/fp32-matmul_ms")
+        assert (before, after) == (pytest.approx(fp32.per_step(fp32.findings[0].lost_ms)), (20, 0))
+    assert (logged.tags["stepsight/top_finding"], logged.tags["stepsight/top_fix"]) == ("none", "")
+    assert (shown["stepsight/top_finding"], shown["stepsight/top_gain_ms"]) == ("none", 0)
+    assert not shown.get("stepsight/top_fix")
+    assert logged.table("stepsight/findings.json") == wandb.table(wandb.history[-1], "stepsight/findings") == []
+
+    unknown = replace(healthy, findings=None, steps=replace(fp32.steps, first=30))
+    mlflow.send(unknown, saved(unknown, "third"))
+    assert math.isnan(experiment.runs()[0].metrics["stepsight/top_gain_ms"])
+
+
+def test_no_gain_is_claimed_where_the_gpu_was_not_recorded(fp32):
+    host_only = replace(fp32, findings=[], gpu=replace(fp32.gpu, busy_pct=None))
+    assert "stepsight/top_gain_ms" not in scalars(host_only, "stepsight")
+
+
+def test_ranks_are_a_table_in_each(experiment, fp32):
+    rows = [Rank(0, 30.0, 20.0, 10.0, 9.0, 95.0), Rank(2, 30.0, 29.0, 1.0, None, 96.0)]
+    saved(replace(fp32, ranks=Ranks(3, rows, straggler=2, missing=[1])))
+    wandb, mlflow, board = to_all(experiment, "window")
+    statuses = [(0, ""), (1, "missing"), (2, "straggler")]
+    for table in (wandb.table(wandb.history[0], "stepsight/ranks"), mlflow.table("stepsight/ranks.json")):
+        assert [(line["rank"], line["status"]) for line in table] == statuses
+        assert table[2]["work_ms"] == 29
+    assert [(int(line[0]), line[-1]) for line in cells(board.shown("stepsight/ranks"))[1:]] == statuses
+    assert wandb_summary()["stepsight/ranks/straggler"] == mlflow.metrics["stepsight/ranks/straggler"] == 2
+
+
+def test_the_users_names_stay_text(experiment, fp32):
+    name = "a|b <img src=x> [c](//d) *e* `f` ../g,é"
+    kernel = replace(fp32.kernel_rows[0], name=name, short_name=name)
+    phases = dict.fromkeys((name, name.replace("|", "/"), "long" * 200), fp32.phases["forward"])
+    saved(replace(fp32, kernel_rows=[kernel], phases=phases, notes=[f"x\n# {name}"]))
+    wandb, mlflow, board = to_all(experiment, "window")
+    assert wandb.table(wandb.history[0], "stepsight/kernels")[0]["name"] == name
+    assert mlflow.table("stepsight/kernels.json")[0]["name"] == name
+    assert len([key for key in mlflow.metrics if key.endswith("_host_ms")]) == 3
+    assert cells(board.shown("stepsight/kernels"))[1][0] == name
+    assert not re.search("<(img|a|em|h1)", board.shown("stepsight/report"))
+
+
+@pytest.mark.parametrize("file", ["summary-v1.json", "kernel-zoo.ncu-rep.xz", "calls-loop.sqlite.xz"])
+def test_every_kind_of_summary_can_be_logged(experiment, file):
+    wandb, mlflow, board = to_all(experiment, DATA / file)
+    share, key = stepsight.summarize(DATA / file).tensor.kernel_time_pct, "stepsight/tensor_kernel_time_pct"
+    assert [wandb.history[0][key], mlflow.metrics[key], board.series(key)[0][1]] == pytest.approx([share] * 3)
+
+
+def test_logging_a_window_again_replaces_it_and_keeps_the_users_tables(experiment, fp32):
+    saved(fp32)
+    experiment.client.log_table(run_id := experiment.new_run(), {"mine": [1]}, "mine.json")
+    for given in ("window", "window/summary.json"):
+        run(*STEPSIGHT, "summarize", given, "--mlflow", run_id, "--key-prefix", "stepsight/test")
+    (logged,) = experiment.runs()
+    assert [file.parent.name for file in logged.files.glob("stepsight/test/*/summary.json")] == ["window"]
+    assert len(logged.table("stepsight/test/findings.json")) == len(fp32.findings)
+    assert logged.table("mine.json") == [{"mine": 1}]
+    assert "stepsight/step_ms" not in logged.metrics
+    assert json.loads((logged.files / "stepsight/test/window/summary.json").read_text()) == fp32.to_dict()
+
+
+def live_file():
+    history = History(Path("out"))
+    for at in (1, 2):
+        gpus = {"a": Activity(10.0 * at, pcie_rx_gb_per_s=1.0), "b": Activity(30.0 * at, pcie_rx_gb_per_s=2.0)}
+        history.add(Reading(gpus, 10.0, 8 * at - 8, 8 * at, 4 * at, 1.7e9 + 10 * at))
+    return next(Path("out").iterdir())
+
+
+def test_a_file_of_live_readings_can_be_logged_later(experiment):
+    with (file := live_file()).open("a") as cut_short:
+        cut_short.write("a,17000")
+    wandb, mlflow, board = to_all(experiment, file)
+    for name, expected in (("tensor_active_pct", [(4, 20), (8, 40)]), ("pcie_rx_gb_per_s", [(4, 3), (8, 3)])):
+        key = f"stepsight/live/{name}"
+        assert [(row["trainer/global_step"], row[key]) for row in wandb.rows(key)] == expected
+        assert mlflow.series(key) == board.series(key) == expected
+    assert "stepsight/live/sm_active_pct" not in [*wandb.history[0], *mlflow.metrics, *board.keys]
+
+
+def test_a_file_of_live_readings_needs_a_tracker_and_whole_lines():
+    file = live_file()
+    assert "--tensorboard" in run(*STEPSIGHT, "summarize", file, status=2).stderr
+    file.write_text(file.read_text() + "a,b\n")
+    assert "line 6 is not" in run(*STEPSIGHT, "summarize", file, "--tensorboard", "board", status=2).stderr
