@@ -8,6 +8,7 @@ from typing import Any
 
 from stepsight.engine import Engine
 from stepsight.messages import Warner
+from stepsight.rank_choice import RanksOption
 from stepsight.settings import DEFAULTS, front_end_settings
 from stepsight.summary import Summary
 
@@ -34,6 +35,7 @@ class BaseCallback:
         live_interval_s: float | None = DEFAULTS.live_interval_s,
         dcgm_url: str | None = None,
         prometheus: bool | int | str | None = None,
+        ranks: RanksOption = None,
     ) -> None:
         self._settings = front_end_settings(locals())
         self.summaries: list[Summary] = []

@@ -16,6 +16,7 @@ from stepsight.capture.baseline import Baseline
 from stepsight.capture.choose import advise_on_tool, choose_backend
 from stepsight.capture.recording import ANOTHER_WINDOW, Recording
 from stepsight.capture.sigterm import SigtermGuard
+from stepsight.capture.team import Onlooker, Team, TeamWindow, join_team
 from stepsight.ending import end_job
 from stepsight.live.monitor import Monitor
 from stepsight.messages import Warner, say
@@ -57,6 +58,7 @@ class Engine:
         *,
         stage: str | None = None,
         rank: int | None = None,
+        world_size: int | None = None,
         loggers: Sequence[Any] = (),
         key_prefix: str = "stepsight",
         torch_reserved: bool = False,
@@ -70,6 +72,8 @@ class Engine:
         self._schedule = Schedule(skip, settings.count, settings.every)
         self.triggers = Triggers(settings, _PACE_BLOCK)
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
+        self._world_size = world_size
+        self._team = Team(0, 1, [0])  # Until the first step: the job may not have met its other ranks yet.
         self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner, out_dir=self._out_dir)
         self._position = (0, 0)  # The latest step's number, and its place on the tracker's axis.
         self._live = Monitor(settings, self._out_dir, self.warner, lambda: self._position)
@@ -108,7 +112,7 @@ class Engine:
         if self._pid is None:
             self._begin_run(number)
         self._end_job_if_done()
-        if not self._rank:
+        if self._team.records or not self._rank:
             self._follow_schedule(*self._position)
         self._step = ranges.begin(markers.STEP, number)
 
@@ -183,6 +187,8 @@ class Engine:
         if not self._rank:
             self._explain_no_window(advise=error is None)
         told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
+        if error is not None or patience_s < ANALYSIS_TIMEOUT_S:
+            self.results.hurry()
         self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
         if self._has_logged:
             self._trackers.settle()  # A spawned worker may end without running its exit handlers.
@@ -195,8 +201,8 @@ class Engine:
         atexit.register(self._close_for_good)
         if self._first_number is None:
             self._first_number = number
-        if self._rank is None:
-            self._rank = device.global_rank()
+        self._team = join_team(self._settings.ranks, self._rank, self._world_size, self.warner)
+        self._rank = self._team.rank
         if not self._rank:
             advise_on_tool(self._settings.tool, self.warner)
             self.triggers.listen(self.warner)
@@ -228,8 +234,8 @@ class Engine:
             self._deliver()
         self.triggers.look()
         window = self._schedule.upcoming(number)
-        if not self._settings.stop_after_window and (reason := self.triggers.take()):
-            asked = range(number, number + self._settings.count)
+        asked = range(number, number + self._settings.count)
+        if reason := self._take_trigger(asked, window):
             self._tried = self._schedule.upcoming(asked.stop - 1)  # It takes the place of one that it overlaps.
             if self._tried is not None and self._tried.start >= asked.stop:
                 self._tried = None
@@ -245,15 +251,27 @@ class Engine:
         elif not self.results.pending and number in self._schedule.baseline(window, self._first_number or 0):
             self._baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
 
+    def _take_trigger(self, asked: range, scheduled: range | None) -> str | None:
+        """The other ranks can't be told of it, so it gives way to a window that they are about to record."""
+        reason = self.triggers.take()
+        overlaps = self._team.merges and scheduled is not None and scheduled.start < asked.stop
+        return None if overlaps or self._rank or self._settings.stop_after_window else reason
+
     def _start_recording(self, window: range, number: int, global_step: int, reason: str | None = None) -> None:
         owed, self._owes_explanation = self._owes_explanation, False
         if Recording.active is not None:
             self.warner.warn(ANOTHER_WINDOW)
             return
-        self._trackers.before_run_finishes(self.close)
-        self._trackers.hand_over(self._settings.upload_raw)
+        if not self._rank:
+            self._trackers.before_run_finishes(self.close)
+            self._trackers.hand_over(self._settings.upload_raw)
         give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
-        backend = choose_backend(self._settings.selection, self._torch_reserved, give_way, self.warner)
+        team, selection = self._team, self._settings.selection
+        backend = (
+            choose_backend(selection, self._torch_reserved, give_way, self.warner, many_ranks=team.merges)
+            if team.records or reason
+            else Onlooker()
+        )
         device.synchronize()
         by_host = self._baseline.recent_ms(_PACE_BLOCK if self.triggers.pace_changed else None) if reason else None
         fresh = self._baseline.take_ms()
@@ -261,7 +279,8 @@ class Engine:
         self._baseline_ms = fresh or self._baseline_ms
         facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": self._baseline_ms}
         self._sigterm.install()
-        self._recording = Recording(backend, range(number, window.stop), self._out_dir, **facts)
+        record = functools.partial(TeamWindow, team, window.start) if team.merges and not reason else Recording
+        self._recording = record(backend, range(number, window.stop), self._out_dir, **facts, **team.facts)
         self._owes_explanation = owed
         if reason:
             self._recording.notes.append(reason + " Its baseline is from the host's clock." * bool(by_host))
@@ -297,10 +316,14 @@ class Engine:
         if recording.has_steps:
             self._owes_explanation = False
         if recording.whole_steps < len(recording.steps):
-            recording.notes.append(f"{recording.whole_steps} of {len(recording.steps)} steps were completed: {why}.")
+            recording.notes.append(f"{recording.whole_steps} of {len(recording.steps)} {markers.CUT_SHORT}: {why}.")
+        shared = recording.shared if isinstance(recording, TeamWindow) else None
         with self.warner.attempt("record a window"):
             if recorded := recording.stop():
-                self.results.submit(recorded)
+                self.results.submit(recorded, is_part=shared is not None)
+        if shared is not None and recording.has_steps and not self._rank:
+            with self.warner.attempt("merge the ranks' windows"):
+                self.results.gather(shared, self._team.chosen)
         self._deliver()
 
     def _deliver(self, patience_s: float = 0) -> None:

@@ -114,6 +114,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
                 settings,
                 stage=stage,
                 rank=trainer.global_rank,
+                world_size=trainer.world_size,
                 loggers=trainer.loggers,
                 # A test after a fit must not replace the fit's figures.
                 key_prefix=f"stepsight/{stage}" if self._has_fitted and stage != "fit" else "stepsight",

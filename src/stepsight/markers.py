@@ -14,6 +14,7 @@ PHASES = ("data", "to_device", "forward", "backward", "optimizer")
 
 MARK_PREFIX = "stepsight."
 WINDOW = "stepsight.window"  # Followed by key=value facts about the job.
+RANK = "stepsight.rank"  # The facts on its rank again, at its end: another rank may have started the recording late.
 WINDOW_END = "stepsight.window_end"
 PAUSE = "stepsight.pause"  # The time until the next step belongs to no step.
 CUT = "stepsight.cut"  # The step around this mark did not run to its end.
@@ -32,6 +33,7 @@ LOG_KEY = "stepsightLog"  # In a server's torch trace, the ranges and marks.
 CLOCK = "stepsight.clock"  # The ranges that tie that log to the trace's clock.
 
 LABEL_PREFIX = "stepsight::"
+CUT_SHORT = "steps were completed"  # In the note on a window that ended early.
 
 
 def window_mark(**facts: object) -> str:

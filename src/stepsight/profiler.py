@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from stepsight.ending import WindowDone
 from stepsight.engine import Engine
+from stepsight.rank_choice import RanksOption
 from stepsight.settings import DEFAULTS, disabled, front_end_settings
 from stepsight.summary import Summary
 
@@ -39,6 +40,8 @@ class Profiler:
         live_interval_s: The time that each reading of the always-on counters covers. None turns them off.
         dcgm_url: A dcgm-exporter's page, for those counters on a GPU from before Hopper.
         prometheus: Serve metrics on loopback: on this port, or with True on 9464. Or give "HOST:PORT".
+        ranks: The ranks to record: "all", a rank, a list, or text such as "0,4-7". Rank zero merges their windows,
+            and logs the result. By default it records alone.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Profiler:
         live_interval_s: float | None = DEFAULTS.live_interval_s,
         dcgm_url: str | None = None,
         prometheus: bool | int | str | None = None,
+        ranks: RanksOption = None,
     ) -> None:
         settings = front_end_settings(locals())
         self._engine = None if disabled() else Engine(settings)

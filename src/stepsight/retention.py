@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
+from stepsight.rank_folders import rank_folders, rank_of
 from stepsight.summary import SUMMARY_FILE, Summary
 
 _WINDOW_FOLDER = re.compile(r"\d{8}-\d{6}-([a-z]+-)?(step\d{6,}|pid\d+|ncu)(-\d+)?")
@@ -19,11 +20,15 @@ _UNFINISHED_S = 3600  # A capture with no summary may be in use, by this job or 
 
 def make_room(newest: Path, max_gb: float) -> int:
     """Bring the raw captures in the folders beside `newest` under the cap, and say how many were removed."""
+    if (rank := rank_of(newest)) is not None:
+        newest = newest.parent
+        if rank != min(rank_folders(newest)):  # One rank does it for all that share the disk.
+            return 0
     captures = sorted(_raw_captures(newest.parent))
     excess, removed = sum(size for _, size, _ in captures) - max_gb * 1e9, 0
     for written, size, file in captures:
         finished = file.with_name(SUMMARY_FILE).exists() or time.time() - written > _UNFINISHED_S
-        if excess > 0 and finished and file.parent != newest:
+        if excess > 0 and finished and newest not in file.parents:
             with suppress(OSError):
                 file.unlink(missing_ok=True)  # Another worker may be making room too.
                 excess -= size
@@ -32,8 +37,9 @@ def make_room(newest: Path, max_gb: float) -> int:
 
 
 def _raw_captures(out_dir: Path) -> Iterator[tuple[float, int, Path]]:
-    for folder in out_dir.iterdir():
-        if _WINDOW_FOLDER.fullmatch(folder.name) and not folder.is_symlink():
+    windows = [each for each in out_dir.iterdir() if _WINDOW_FOLDER.fullmatch(each.name) and not each.is_symlink()]
+    for folder in windows + [each for window in windows for each in rank_folders(window).values()]:
+        if not folder.is_symlink():
             for name in _RAW_FILES:
                 with suppress(OSError, StepsightError):
                     if stat.S_ISREG((found := (folder / name).lstat()).st_mode) and _is_ours(folder / name):

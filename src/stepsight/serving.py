@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 from stepsight.calls import process
 from stepsight.calls.wrappers import wrap
 from stepsight.errors import SettingsError
+from stepsight.rank_choice import RanksOption
 from stepsight.settings import DEFAULTS, Settings, disabled, front_end_settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -77,6 +78,7 @@ def profiled(  # type: ignore[misc]
     live_interval_s: float | None = DEFAULTS.live_interval_s,
     dcgm_url: str | None = None,
     prometheus: bool | int | str | None = None,
+    ranks: RanksOption = None,
 ) -> Any:
     """Make each call of a function, coroutine or generator a step. A streamed response lasts to its last chunk.
 
@@ -85,6 +87,7 @@ def profiled(  # type: ignore[misc]
     Args:
         trackers: Here "wandb" starts a run where none is active, in one group with the other workers' runs.
         time_limit_s: A window closes after so long, with the calls that have ended.
+        ranks: Only these ranks of torch.distributed record, each with a summary of its own. By default, all do.
     """
     options = dict(locals())
     chosen = any(options[name] != default for name, default in _NOT_CHOSEN.items())

@@ -10,11 +10,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepsight.errors import SettingsError
 from stepsight.messages import say
+from stepsight.rank_choice import RankChoice, choose_ranks
 
 LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and how to reach its tool.
 STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
@@ -74,6 +76,8 @@ class Settings:
     live_interval_s: float | None = 5
     dcgm_url: str | None = field(default=None, repr=False)  # It can hold a password.
     prometheus: tuple[str, int] | None = None
+    ranks: RankChoice | None = None
+    rank_wait_s: float = 30
 
 
 DEFAULTS = Settings(20, 5, None, None, None, None, False)
@@ -84,6 +88,7 @@ _MEASURES = {
     "max_disk_gb": (0, True, True),
     "time_limit_s": (0, False, False),
     "live_interval_s": (1, True, True),
+    "rank_wait_s": (0, True, False),
 }
 
 
@@ -95,14 +100,26 @@ def front_end_settings(given: Mapping[str, Any]) -> Settings:
         **{name: given[name] for name in (*names, *_MEASURES) if name in given},
     )
     live = {name: check(given[name]) for name, check in LIVE_OPTIONS.items()}
-    for name, check in LIVE_OPTIONS.items():
-        variable = f"STEPSIGHT_{name.upper()}"
-        if text := os.environ.get(variable, "").strip():
-            try:
-                live[name] = check(_from_text(text))
-            except SettingsError as error:
-                say(f"warning: {variable} is ignored: {error}")
-    return replace(settings, **live)
+    live = {name: _overridden(name, live[name], check, _from_text) for name, check in LIVE_OPTIONS.items()}
+    ranks = _overridden("ranks", choose_ranks(given["ranks"]), choose_ranks)
+    wait_s = _overridden("rank_wait_s", settings.rank_wait_s, partial(check_measure, "rank_wait_s"), _number)
+    return replace(settings, **live, ranks=settings.ranks or ranks, rank_wait_s=wait_s)
+
+
+def _overridden(name: str, value: Any, check: Callable[[Any], Any], parse: Callable[[str], Any] = str) -> Any:
+    variable = f"STEPSIGHT_{name.upper()}"
+    if text := os.environ.get(variable, "").strip():
+        try:
+            return check(parse(text))
+        except SettingsError as error:
+            say(f"warning: {variable} is ignored: {error}")
+    return value
+
+
+def _number(text: str) -> float | str:
+    with suppress(ValueError):
+        return float(text)
+    return text
 
 
 def _from_text(text: str) -> Any:
@@ -185,6 +202,7 @@ def make_settings(
     flags = {name: check_measure(name, value) for name, value in measures.items()} | launch_details().get("flags", {})
     if "out_dir" in flags:
         flags["out_dir"] = Path(flags["out_dir"])
+    flags["ranks"] = choose_ranks(flags.get("ranks"))
     chosen = {name: flags.pop(name) for name in vars(Selection()) if name in flags}
     settings = replace(settings, selection=replace(selection or Selection(), **chosen), **flags)
     if settings.every is not None and settings.every < settings.count:

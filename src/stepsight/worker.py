@@ -15,6 +15,8 @@ from pathlib import Path
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
 from stepsight.errors import StepsightError, describe
+from stepsight.markers import CUT_SHORT
+from stepsight.rank_folders import ANALYSING
 from stepsight.redact import publish
 from stepsight.retention import make_room
 from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE
@@ -32,6 +34,8 @@ def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
     summary.notes[:0] = notes
     if steps := json.loads(os.environ.get(STEPS_VARIABLE, "null")):
         add_steps(summary, steps)
+    if summary.ranks and len(summary.ranks.rows) == 1:
+        summary.ranks.rows[0].ended = next((note for note in notes if CUT_SHORT in note), None)
     if (cap := json.loads(os.environ.get(CAP_VARIABLE, "null"))) is not None:
         with suppress(OSError):
             if removed := make_room(capture.parent, cap):
@@ -44,3 +48,6 @@ if __name__ == "__main__":
         analyse_window(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
     except Exception as error:
         sys.exit(describe(error))
+    finally:
+        with suppress(OSError):
+            Path(sys.argv[2]).with_name(ANALYSING).unlink()

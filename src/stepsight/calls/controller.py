@@ -249,6 +249,11 @@ class Controller:
     def _open_window(self) -> None:
         if Recording.active is not None:
             return
+        if self._settings.ranks is not None and device.global_rank() not in self._settings.ranks:
+            self.triggers.take()
+            self._due, self._owes_explanation, self._woken = NEVER, False, False
+            self._opened.set()
+            return
         settings, first, backend = self._settings, self.board.next_number(), None
         try:
             device.spare_graph_captures()

@@ -23,6 +23,7 @@ class Backend:
 
     makes_file = True
     sees_gpu = True
+    marks = True  # Whether the window's edges are marked, which makes this process's steps count in a report.
     stall_s = 0.0  # How long it may hold up a server's kernels.
 
     @property

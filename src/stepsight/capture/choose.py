@@ -11,6 +11,7 @@ from stepsight.capture.external import ExternalBackend, tool_attached
 from stepsight.capture.host_clock import HostClockBackend
 from stepsight.capture.ncu import NcuBackend
 from stepsight.capture.nsys import NsysBackend, NsysSession
+from stepsight.capture.nsys_ranks import SharedNsysBackend
 from stepsight.capture.torch_profiler import TorchBackend, torch_profiler_in_use
 from stepsight.capture.torch_threads import ThreadedTorchBackend
 from stepsight.messages import Warner
@@ -23,14 +24,19 @@ _COMMANDS = {
 
 
 def choose_backend(
-    selection: Selection, torch_reserved: bool, give_way: Callable[[], None], warner: Warner, threads: bool = False
+    selection: Selection,
+    torch_reserved: bool,
+    give_way: Callable[[], None],
+    warner: Warner,
+    threads: bool = False,
+    many_ranks: bool = False,
 ) -> Backend:
     """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own.
 
-    `threads` says that the steps run on other threads than this one.
+    `threads` says that the steps run on other threads than this one, and `many_ranks` that other ranks record too.
     """
     if session := launch_details().get("session"):
-        return NsysBackend(NsysSession(**session), warner)
+        return (SharedNsysBackend if many_ranks else NsysBackend)(NsysSession(**session), warner)
     if address := launch_details().get("ncu"):
         return NcuBackend(selection, address)
     if tool_attached():

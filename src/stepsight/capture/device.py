@@ -85,8 +85,16 @@ def capturing_graph() -> bool:
 
 
 def global_rank() -> int:
+    return _of_job("get_rank", "RANK") or 0
+
+
+def world_size() -> int:
+    return _of_job("get_world_size", "WORLD_SIZE") or 1
+
+
+def _of_job(function: str, variable: str) -> int | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
+        return int(getattr(distributed, function)())
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None

@@ -42,14 +42,20 @@ class NsysSession:
         if done.returncode:
             return gist(done.stdout)
         raw.with_suffix(".window").symlink_to(report)
-        Path(self.folder, "recording").touch()
-        time.sleep(_SETTLE_S)
+        try:
+            time.sleep(_SETTLE_S)
+        finally:  # Other ranks join as soon as they see this.
+            Path(self.folder, "recording").touch()
         return None
 
-    def stop(self, turn: IO[bytes] | None = None) -> Recorded:
-        """Stop in the background. The report is whole when its writer has ended, which holds `turn` until then."""
+    def stop(self, turn: IO[bytes] | None = None, through: tuple[str, ...] = ()) -> Recorded:
+        """Stop in the background. The report is whole when its writer has ended, which holds `turn` until then.
+
+        `through` is a command that runs the writer.
+        """
+        Path(self.folder, "recording").unlink(missing_ok=True)
         writer = subprocess.Popen(
-            [self.nsys, "stop", f"--session={self.name}"],
+            [*through, self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -57,7 +63,6 @@ class NsysSession:
             start_new_session=True,
             pass_fds=[] if turn is None else [turn.fileno()],
         )
-        Path(self.folder, "recording").unlink(missing_ok=True)
         return replace(self.windows()[-1], writer=writer)
 
     @property
@@ -80,6 +85,13 @@ class NsysBackend(Backend):
         self._notes: list[str] = []
 
     def take_turn(self) -> bool:
+        if not self._lock_turn():
+            return False
+        if self._session.recording and (writer := self._session.stop().writer):  # A worker died in its window.
+            writer.communicate(timeout=START_TIMEOUT_S)
+        return True
+
+    def _lock_turn(self) -> bool:
         import fcntl
 
         NsysBackend._end_turn()
@@ -88,8 +100,6 @@ class NsysBackend(Backend):
             fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        if self._session.recording and (writer := self._session.stop().writer):  # A worker died in its window.
-            writer.communicate(timeout=START_TIMEOUT_S)
         return True
 
     def end_turn(self) -> None:
@@ -117,8 +127,11 @@ class NsysBackend(Backend):
             self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
             self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
 
-    def stop(self) -> Recorded:
-        recorded = self._session.stop(NsysBackend._turn)
+    def stop(self) -> Recorded | None:
+        return self._stop()
+
+    def _stop(self, *through: str) -> Recorded:
+        recorded = self._session.stop(NsysBackend._turn, through)
         NsysBackend._last_writer = recorded.writer
         return replace(recorded, notes=self._notes)
 

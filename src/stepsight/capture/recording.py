@@ -6,7 +6,8 @@ import itertools
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,7 +30,7 @@ class Recording:
         self.paused_at: float | None = None
         self.notes: list[str] = []
         self.backend = backend
-        self._folder = new_folder(out_dir, facts["stage"], self._name()) if backend.makes_file else out_dir
+        self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:
             with Recording._claim:
                 if Recording.active is not None:
@@ -41,7 +42,8 @@ class Recording:
             self._release()
             self._remove_empty_folder()
             raise
-        ranges.mark(markers.window_mark(**facts))
+        self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
+        self._mark(markers.window_mark(**facts))
 
     @property
     def has_steps(self) -> bool:
@@ -65,7 +67,9 @@ class Recording:
         """Stop recording. A window with no step in it leaves nothing."""
         with suppress(Exception):  # After a CUDA fault, what was recorded is still worth keeping.
             self.resume()
-            ranges.mark(markers.WINDOW_END)
+            if self._rank_facts:
+                self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
+            self._mark(markers.WINDOW_END)
             self._settle()
         try:
             recorded = self.backend.stop()
@@ -75,6 +79,7 @@ class Recording:
         finally:
             self._release()
         if recorded is None:
+            self._remove_empty_folder()
             return None
         if not self.has_steps:
             if recorded.writer is not None:
@@ -87,6 +92,13 @@ class Recording:
         if recorded.steps is not None and "count" in recorded.steps:
             recorded.steps["count"] = None if self.cut_steps else self.whole_steps
         return recorded
+
+    def _mark(self, text: str) -> None:
+        if self.backend.marks:
+            ranges.mark(text)
+
+    def _new_folder(self, out_dir: Path, stage: object) -> Path:
+        return new_folder(out_dir, stage, self._name())
 
     def _name(self) -> str:
         return f"step{self.steps.start:06}"
@@ -107,13 +119,19 @@ class Recording:
 
 def new_folder(parent: Path, *parts: object) -> Path:
     name = "-".join(str(part) for part in (time.strftime("%Y%m%d-%H%M%S"), *parts) if part)
-    try:
+    with writing_to(parent):
         parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
             with suppress(FileExistsError):
                 folder.mkdir()
                 break
-    except OSError as error:
-        raise StepsightError(f"{parent} can't be written to: {error.strerror}. Choose another out_dir.") from None
     return folder
+
+
+@contextmanager
+def writing_to(out_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StepsightError(f"{out_dir} can't be written to: {error.strerror}. Choose another out_dir.") from None

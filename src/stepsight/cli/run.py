@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from stepsight.errors import SettingsError, StepsightError
+from stepsight.rank_choice import choose_ranks
 from stepsight.settings import check_measure, make_selection, set_live_options
 
 
@@ -67,6 +68,9 @@ def run(
     ] = None,
     dcgm_url: Annotated[str | None, typer.Option(metavar="URL", help="A dcgm-exporter, for live counters.")] = None,
     prometheus: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve metrics here.")] = None,
+    ranks: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The ranks to record: all, or such as 0,4-7.  [default: 0]")
+    ] = None,
 ) -> None:
     """Run a job and record its windows with Nsight. These flags override the script's own settings."""
     if not sys.platform.startswith("linux"):
@@ -95,6 +99,8 @@ def run(
         raise SettingsError("the flags marked ncu in `stepsight run --help` need --tool ncu or --deep.")
     if tool is Tool.ncu:
         _refuse({"--every": every}, "--tool ncu, which measures one window in a run")
+    if choose_ranks(ranks) not in (None, choose_ranks(0)) and (deep or tool is Tool.ncu):
+        _refuse({"--ranks": ranks}, "--deep or --tool ncu: Nsight Compute measures rank zero alone")
     if "range" in mode:
         _refuse({"--kernel": kernel}, f"--replay-mode {mode}, which measures the window as a whole")
     if from_start:
@@ -109,6 +115,7 @@ def run(
         "stop_after_window": stop_after_window or None,
         "slow_factor": check_measure("slow_factor", slow_factor),
         "max_disk_gb": check_measure("max_disk_gb", max_disk_gb),
+        "ranks": ranks,
         **selection,
     }
     flags = {name: value for name, value in given.items() if value is not None}

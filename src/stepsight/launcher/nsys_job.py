@@ -12,6 +12,7 @@ from pathlib import Path
 
 from stepsight.capture.external import tool_attached
 from stepsight.capture.nsys import START_TIMEOUT_S, NsysSession
+from stepsight.capture.team import NOT_CHOSEN
 from stepsight.errors import StepsightError
 from stepsight.launcher import processes
 from stepsight.launcher.job import (
@@ -86,7 +87,7 @@ def _launch(session: NsysSession) -> socket.socket:
 
 def _finish_windows(session: NsysSession) -> None:
     windows = session.windows()
-    if not windows:
+    if not windows and not Path(session.folder, NOT_CHOSEN).exists():
         say(f"warning: {NO_WINDOW}")
 
     def workers() -> list[int]:

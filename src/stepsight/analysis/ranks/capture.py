@@ -1,0 +1,60 @@
+"""From a capture to its summary, with a row for each rank that it holds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from stepsight.analysis import analyse_with_scope, conclude
+from stepsight.analysis.ranks import merge_ranks
+from stepsight.analysis.ranks.row import rank_row
+from stepsight.analysis.ranks.split import Members, without
+from stepsight.analysis.steps import Scope
+from stepsight.errors import StepsightError
+from stepsight.readers.tables import Capture
+from stepsight.summary import Summary
+from stepsight.summary.ranks import Ranks
+
+ASSUMED = "The capture does not give its processes' ranks, so they are numbered in the order of their GPUs."
+
+
+def summarize_capture(
+    capture: Capture,
+    name: str,
+    members: Members,
+    whole: bool,
+    pattern: re.Pattern[str] | None,
+    add_counters: Callable[[Summary, Scope], None] | None = None,
+) -> Summary:
+    def part(rank: int) -> Capture:
+        others = [process for each, process in members.processes.items() if each != rank]
+        return without(capture, others) if others else capture
+
+    ranks = list(members.processes)
+    split = len(ranks) > 1 and not (whole or members.assumed)  # Or else the figures are those of the whole file.
+    top = capture
+    for lowest in ranks[:-1] if split else ():
+        with suppress(StepsightError):  # A rank that died may have left no whole step.
+            summary, scope = analyse_with_scope(top := part(lowest), name, whole, pattern)
+            break
+        ranks.remove(lowest)
+    else:
+        summary, scope = analyse_with_scope(top := part(ranks[0]) if split else capture, name, whole, pattern)
+    if add_counters is not None:
+        add_counters(summary, scope)
+    conclude(top, scope, summary)
+    if not ranks or members.world_size == 1 or scope.calls is not None:
+        return summary
+
+    rows = [rank_row(ranks.pop(0), top, scope, summary)] if split or len(ranks) == 1 else []
+    summed = not rows
+    for rank in ranks:
+        with suppress(StepsightError):
+            own, own_scope = analyse_with_scope(own_capture := part(rank), name, whole, pattern)
+            rows.append(rank_row(rank, own_capture, own_scope, own))
+    if not rows:
+        return summary
+    summary.notes += [ASSUMED] * members.assumed
+    summary.ranks = Ranks(members.world_size, rows, None, [], own_findings=summary.findings, summed=summed)
+    return merge_ranks([summary])
