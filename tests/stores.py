@@ -1,12 +1,16 @@
-"""Reading back trackers' stores with their own libraries, and an MLflow server that is down."""
+"""Reading back trackers' stores with their own libraries, and MLflow servers that are up or down."""
 
 import json
+import os
+import signal
+import socket
+import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from support import PYTHON, _records, run
+from support import PYTHON, _records, run, wait_for
 
 
 class Experiment:
@@ -78,6 +82,24 @@ class Board:
         tag = f"{key}/text_summary"
         assert self._events.SummaryMetadata(tag).plugin_data.plugin_name == "text"
         return markdown_to_safe_html(self._events.Tensors(tag)[-1].tensor_proto.string_val[0])
+
+
+@contextmanager
+def mlflow_server():
+    """The real one. Gives its host and port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [PYTHON, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (
+        open("server.log", "w") as log,
+        subprocess.Popen(command, env=env, stderr=log, stdout=log, start_new_session=True) as server,
+    ):
+        try:
+            wait_for(lambda: "startup complete" in Path(log.name).read_text(), 240)
+            yield f"127.0.0.1:{port}"
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 @contextmanager

@@ -50,6 +50,14 @@ def test_mlflow_down_loses_nothing_and_tells_no_secret(experiment, token, status
     assert (logged.status, logged.windows()) == ("FINISHED", windows()[:1])
 
 
+def test_a_run_that_could_not_be_started_is_started_later(experiment):
+    with broken_server(403) as host:
+        warning, _ = job(["mlflow"], MLFLOW_TRACKING_URI=f"http://{host}")
+    run(*STEPSIGHT, "summarize", *advised(warning))
+    (logged,) = experiment.runs()
+    assert (logged.status, logged.windows()) == ("FINISHED", windows()[:1])
+
+
 def test_a_folder_that_cannot_be_written_loses_nothing():
     (blocker := Path("stepsight-out/tensorboard")).parent.mkdir()
     blocker.touch()

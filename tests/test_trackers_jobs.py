@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from exporter import FIGURES
-from stores import Board
+from stores import Board, mlflow_server
 from support import JOBS, PYTHON, ROOT, OfflineRun, run, script, windows
 from test_live import source  # noqa: F401 - a fixture
 from test_ncu_launcher import DEEP, recorded_nsys  # noqa: F401 - a fixture
@@ -167,6 +167,34 @@ def test_named_trackers_get_a_run_of_their_own_with_the_live_readings(experiment
             series = store.series(f"stepsight/live/{name}")
             assert [each for _, each in series] == pytest.approx([value] * readings)
             assert series[-1][0] == last
+
+
+def test_a_real_mlflow_server_gets_the_files_and_its_password_is_never_shown(token):
+    with mlflow_server() as host:
+        text = """
+        import stepsight
+        for _ in stepsight.Profiler(skip=1, count=1, trackers=["mlflow"]).steps(range(2)):
+            pass
+        """
+        done = job(text, env={"MLFLOW_TRACKING_URI": f"http://user:{token}@{host}"})
+    assert (done.stdout, token in done.stderr) == ("", False)
+    assert [json.loads(file.read_text()) for file in Path("mlartifacts").rglob("summary.json")] == windows() != []
+
+
+def test_spawned_ranks_log_once(experiment):
+    job(f"""
+        import lightning.pytorch as pl, tiny
+        from stepsight.lightning import StepsightCallback
+        class Model(tiny.model_class(pl)):
+            pass
+        if __name__ == "__main__":
+            loggers = [pl.loggers.TensorBoardLogger("."), pl.loggers.MLFlowLogger({experiment.name!r})]
+            trainer = tiny.trainer(pl, StepsightCallback(2, 2), logger=loggers, strategy="ddp_spawn", devices=2)
+            trainer.fit(Model(), tiny.loader(12))
+    """)
+    (logged,), board = experiment.runs(), only_board("lightning_logs/*")
+    assert steps(logged.series(STEP_MS)) == steps(board.series(STEP_MS)) == [2]
+    assert logged.status == "FINISHED"
 
 
 def test_a_server_finds_the_run_that_its_main_thread_started(experiment):

@@ -40,7 +40,7 @@ def summarize(
         str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
     ] = None,
     mlflow: Annotated[
-        str | None, typer.Option(metavar="RUN_ID", help="Add the results to an MLflow run at MLFLOW_TRACKING_URI.")
+        str | None, typer.Option(metavar="RUN_ID", help="Add the results to an MLflow run, or to a `new` one.")
     ] = None,
     tensorboard: Annotated[
         str | None, typer.Option(metavar="DIR", help="Add the results to a TensorBoard run's folder.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import Warner
 from stepsight.summary import Summary
-from stepsight.trackers.mlflow import MlflowTracker, import_mlflow, local_path
+from stepsight.trackers.mlflow import NEW_RUN, MlflowTracker, import_mlflow, local_path
 from stepsight.trackers.store import Send, Store
 from stepsight.trackers.tensorboard import TensorBoardTracker
 
@@ -38,21 +38,22 @@ def log_to_stores_left(folder: Path, summary: Summary, files: list[Path], raw: l
 
 
 def log_to_mlflow_run(run: str, send: Send, prefix: str) -> str:
-    """`run` is an id, or the run's address from the browser. Return a sentence on where the results went."""
+    """`run` is an id, the run's address from the browser, or "new". Return a sentence on where the results went."""
     found = re.fullmatch(r"(?:(https?://[^#]+?)/?#/.*?runs/)?([\w-]+)(?(1)(?:[/?].*)?)", run.strip())
     if found is None:
-        raise SettingsError("--mlflow must be a run's id, as its overview page shows it, or that page's address.")
+        raise SettingsError("--mlflow must be a run's id, its address from the browser, or `new`.")
     _give_up_sooner()
     uri, run_id = found[1] or import_mlflow().get_tracking_uri(), found[2]
-    if (path := local_path(uri)) and not path.exists():  # MLflow would make an empty one.
+    is_new = run_id == NEW_RUN
+    if not is_new and (path := local_path(uri)) and not path.exists():  # MLflow would make an empty one.
         raise StepsightError(f"{path}: there is no MLflow store. Set MLFLOW_TRACKING_URI to that of run {run_id}.")
-    tracker = MlflowTracker(uri, run_id, prefix, Warner())
+    tracker = MlflowTracker(uri, None if is_new else run_id, prefix, Warner())
     try:
         send(tracker)
     except Exception as error:
         cause = tracker.describe(error).rstrip(".")
         raise StepsightError(f"MLflow run {run_id}: {cause}. Check the id and MLFLOW_TRACKING_URI.") from None
-    return f"added the results to MLflow run {run_id}."
+    return f"added the results to MLflow run {tracker.run_id}."
 
 
 def log_to_folder(folder: str, send: Send, prefix: str) -> str:

@@ -29,6 +29,7 @@ from stepsight.trackers.scalars import axis_step, chart_scalars, finding_figures
 from stepsight.trackers.store import FINAL_PATIENCE_S, Store, later_command
 from stepsight.trackers.tables import tables
 
+NEW_RUN = "new"  # In place of an id, on the command line.
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _MAX_TAG, _MAX_CAUSE = 5000, 300
 
@@ -98,7 +99,7 @@ class MlflowTracker(Store):
             self.client.log_artifact(run_id, str(file), f"{prefix}/{window}")
         self._send_tables(run_id, summary, window)
         if self._is_own:
-            self.client.set_terminated(run_id)
+            self._finish(run_id)
 
     def send_live(self, readings: list[Reading]) -> None:
         batches = (_metrics(each.scalars(self.prefix), each.global_step, each.ended_at) for each in readings)
@@ -106,7 +107,7 @@ class MlflowTracker(Store):
 
     def later(self, folder: Path) -> str:
         uri = "..." if self._holds_secret else shlex.quote(self._uri)
-        return f"MLFLOW_TRACKING_URI={uri} {later_command(folder, '--mlflow', self.run_id or 'RUN_ID', self.prefix)}"
+        return f"MLFLOW_TRACKING_URI={uri} {later_command(folder, '--mlflow', self.run_id or NEW_RUN, self.prefix)}"
 
     def address(self) -> dict[str, Any] | None:
         def find_run() -> None:
@@ -134,9 +135,13 @@ class MlflowTracker(Store):
         experiment = import_mlflow().tracking.fluent._get_experiment_id()
         name = f"stepsight-{time.strftime('%Y%m%d-%H%M%S')}-pid{os.getpid()}"
         run_id = str(self.client.create_run(experiment, run_name=name).info.run_id)
-        self.client.set_terminated(run_id)
-        say(f"no MLflow run is active, so the results go to a new one: {name}, with id {run_id}.")
+        self._finish(run_id)
+        say(f"the results go to a new MLflow run: {name}, with id {run_id}.")
         return run_id
+
+    def _finish(self, run_id: str) -> None:
+        """`set_terminated` would print the server's address, password and all, on the job's standard output."""
+        self.client.update_run(run_id, status="FINISHED")
 
     def _outdated(self, summary: Summary, earlier: dict[str, float]) -> dict[str, float]:
         """A run shows each metric's last value, so a finding that is gone has to be overwritten."""
