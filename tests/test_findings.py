@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support import DATA, EXAMPLES, PYTHON, run, windows
-from traces import FILL, GEMM, analyse, blocking_copy, call, copy, event, kernel, own
+from traces import FILL, GEMM, NCCL, analyse, blocking_copy, call, copy, event, kernel, own
 
 import stepsight
 from stepsight import markers
@@ -18,7 +18,6 @@ from stepsight.summary import Gpu, Kernel, Source, Steps, Summary
 EXPECTED = json.loads((DATA / "findings.json").read_text())
 SGEMM = "ampere_sgemm_128x64_tn"
 ALIGN1 = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_nn_align1>(T1::Params)"
-NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 READ, PAGEABLE = "DtoH (Device -> Pinned)", "HtoD (Pageable -> Device)"
 
 
@@ -274,7 +273,7 @@ def test_a_slow_loader_is_found_with_no_gpu():
 
 
 def test_the_slow_example_runs():
-    done = run(PYTHON, EXAMPLES / "slow_training.py", "--fix", "misaligned-matmul")
+    done = run(PYTHON, EXAMPLES / "slow_training.py", "--fix", "misaligned-matmul", env={"OMP_NUM_THREADS": "1"})
     assert "input-stall" in [finding["id"] for finding in windows()[0]["findings"]]
     assert "num_workers" in done.stderr
 

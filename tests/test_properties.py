@@ -82,7 +82,7 @@ def test_the_engine_records_exactly_the_scheduled_steps(seed, monkeypatch):
         def stop(self):
             ranges.recorder = None
 
-    monkeypatch.setattr("stepsight.engine.choose_backend", lambda *_: Listener())
+    monkeypatch.setattr("stepsight.engine.choose_backend", lambda *_, **__: Listener())
     schedule = random_schedule(rng)
     engine = Engine(make_settings(schedule.skip, schedule.count, schedule.every, None, [], None, False))
     steps = range(rng.choice([0, rng.randrange(30)]), rng.randrange(31, 70))

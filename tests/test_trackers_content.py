@@ -10,12 +10,13 @@ import pytest
 from msgspec.structs import replace
 from stores import Board, wandb_charts, wandb_summary
 from support import DATA, PYTHON, STEPSIGHT, OfflineRun, run, script
+from traces import ranks_in_lock_step
 
 import stepsight
+from stepsight.analysis.ranks import merge_ranks
 from stepsight.live.history import History
 from stepsight.live.reading import Activity, Reading
 from stepsight.messages import Warner
-from stepsight.summary.ranks import Rank, Ranks
 from stepsight.trackers.mlflow import MlflowTracker
 from stepsight.trackers.scalars import scalars
 from stepsight.trackers.tensorboard import TensorBoardTracker
@@ -142,14 +143,14 @@ def test_no_gain_is_claimed_where_the_gpu_was_not_recorded(fp32):
     assert "stepsight/top_gain_ms" not in scalars(host_only, "stepsight")
 
 
-def test_ranks_are_a_table_in_each(experiment, fp32):
-    rows = [Rank(0, 30.0, 20.0, 10.0, 9.0, 95.0), Rank(2, 30.0, 29.0, 1.0, None, 96.0)]
-    saved(replace(fp32, ranks=Ranks(3, rows, straggler=2, missing=[1])))
+def test_ranks_are_a_table_in_each(experiment):
+    files = ranks_in_lock_step(3, lambda rank, step: (9 * (rank == 2), 20))
+    saved(merge_ranks([stepsight.summarize(*files[::2])], missing=[1]))
     wandb, mlflow, board = to_all(experiment, "window")
     statuses = [(0, ""), (1, "missing"), (2, "straggler")]
     for table in (wandb.table(wandb.history[0], "stepsight/ranks"), mlflow.table("stepsight/ranks.json")):
         assert [(line["rank"], line["status"]) for line in table] == statuses
-        assert table[2]["work_ms"] == 29
+        assert table[2]["work_ms"] == pytest.approx(29)
     assert [(int(line[0]), line[-1]) for line in cells(board.shown("stepsight/ranks"))[1:]] == statuses
     assert wandb_summary()["stepsight/ranks/straggler"] == mlflow.metrics["stepsight/ranks/straggler"] == 2
 

@@ -8,6 +8,7 @@ from stepsight import markers, summarize
 
 _ids = itertools.count(1)
 GEMM = "ampere_bf16_s16816gemm_bf16_128x128_ldg8_f2f_tn"
+NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 FILL = "void at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>>(int)"
 
 
@@ -49,3 +50,26 @@ def analyse(*groups, top=None, **options):
     events = [each for group in groups for each in group]
     Path("trace.json").write_text(json.dumps({"traceEvents": events, **(top or {})}))
     return summarize("trace.json", **options)
+
+
+def ranks_in_lock_step(size, work, wire=1, first=0, count=5, late=None, name="job", world_size=None):
+    """Write a trace for each rank. `work(rank, step)` gives its ms in the loader and in kernels before an all-reduce.
+
+    `late` is a rank whose profiler takes 300 ms longer to start. Each rank has a clock of its own.
+    """
+    facts = {"world_size": world_size or size}
+    events = [own(markers.window_mark(rank=rank, **facts), 1e3 * rank - 1) for rank in range(size)]
+    starts = [300 * (rank == late) for rank in range(size)]
+    for step in range(first, first + count):
+        times = [work(rank, step) for rank in range(size)]
+        end = max(start + sum(each) for start, each in zip(starts, times, strict=True)) + wire
+        for rank, (data, computing) in enumerate(times):
+            start, stop = starts[rank] + 1e3 * rank, end + 1e3 * rank
+            fed, done = start + data, start + data + computing
+            events[rank] += own("step", start, stop, step) + own("data", start, fed) + own("backward", fed, stop)
+            events[rank] += kernel(fed + 0.001, fed + 0.001, done, GEMM) + kernel(fed + 0.002, done, stop, NCCL)
+        starts = [end] * size
+    files = [Path(f"{name}-{rank}.json") for rank in range(size)]
+    for rank, file in enumerate(files):
+        file.write_text(json.dumps({"traceEvents": events[rank] + own(markers.WINDOW_END, end + 1e3 * rank)}))
+    return files

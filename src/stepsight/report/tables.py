@@ -83,7 +83,7 @@ def ranks(summary: Summary, most: int) -> Table:
         [f"rank {row.rank}" + " (straggler)" * (row.rank == straggler), *map(as_ms, own), as_pct(row.gpu_busy_pct)]
         for row, own in zip(kept, times, strict=True)
     ]
-    header = ["ranks per step", "step", "work", "exposed comm.", "all comm.", "GPU busy"]
+    header = [f"ranks{per_unit(summary)}", summary.unit or "duration", "work", "exposed comm.", "all comm.", "GPU busy"]
     return Table(header, rows, len(every) - len(rows), _bars(times, ["range", "other", "communication"]))
 
 

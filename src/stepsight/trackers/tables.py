@@ -5,17 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec.structs import astuple
-
 from stepsight.report import counters, findings
 from stepsight.report.formats import clip, per_unit
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
-from stepsight.summary.ranks import Rank
 
 MAX_KERNEL_ROWS = 1000
 _MOST_BARS = 12
 _MAX_LABEL = 60
+_RANK_COLUMNS = ("step_ms", "work_ms", "communication_ms", "exposed_communication_ms", "gpu_busy_pct")
 _NCU_COLUMNS = (
     "verdict",
     "compute_pct",
@@ -63,13 +61,14 @@ def charts(summary: Summary) -> dict[str, Chart]:
     kernels = [(f"{at:02}. {each.short_name}", each.ms) for at, each in enumerate(summary.kernel_rows[:_MOST_BARS], 1)]
     parts = [(name, getattr(summary.breakdown, f"{kind}_ms", None)) for kind, name in KINDS.items()]
     work = [(f"rank {row.rank}", row.work_ms) for row in summary.ranks.rows if row.work_ms] if summary.ranks else []
+    work.sort(key=lambda bar: -bar[1])
     found = {
         "gains": chart("What a fix could win back" if gains else "Nothing worth fixing was found", [*gains]),
         "time": chart("Where the GPU's time goes", parts),
         "phases_host": chart("Phases on the host", longest_phases("host_ms")),
         "phases_gpu": chart("Phases on the GPU", longest_phases("gpu_ms")),
         "kernels": chart("Longest kernels", kernels),
-        "ranks": Chart("Each rank's own work (ms per step)", sorted(work, key=lambda bar: -bar[1])[:_MOST_BARS]),
+        "ranks": Chart(f"Each rank's own work (ms{per_unit(summary)})", work[:_MOST_BARS]),
     }
     return {
         name: each for name, each in found.items() if each.bars or (name == "gains" and summary.findings is not None)
@@ -127,7 +126,9 @@ def _kernels(summary: Summary) -> Table:
 def _ranks(summary: Summary) -> Table | None:
     if (ranks := summary.ranks) is None:
         return None
-    figures = Rank.__struct_fields__
-    data = [[*astuple(row), "straggler" if row.rank == ranks.straggler else ""] for row in ranks.rows]
-    data += [[rank, *[None] * (len(figures) - 1), "missing"] for rank in ranks.missing]
-    return Table([*figures, "status"], sorted(data, key=lambda row: row[0]))
+    data: list[list[Any]] = [
+        [row.rank, *(getattr(row, name) for name in _RANK_COLUMNS), "straggler" * (row.rank == ranks.straggler)]
+        for row in ranks.rows
+    ]
+    data += [[rank, *[None] * len(_RANK_COLUMNS), "missing"] for rank in ranks.missing]
+    return Table(["rank", *_RANK_COLUMNS, "status"], sorted(data, key=lambda row: row[0]))
