@@ -1,15 +1,8 @@
 """Starting jobs of several ranks, and checking their merged summaries."""
 
-import socket
-
-from support import JOBS, PYTHON, windows
+from support import JOBS, PYTHON, free_port, windows
 
 JOB = JOBS / "ranks.py"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def torchrun(processes=2):

@@ -4,13 +4,12 @@ import asyncio
 import json
 import os
 import signal
-import socket
 import subprocess
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support import PYTHON, wait_for
+from support import PYTHON, free_port, wait_for
 
 
 def uvicorn(app, folder, *more):
@@ -48,11 +47,10 @@ class Server:
 
 @contextmanager
 def serving(*command, ready="/openapi.json", env=None, stop=signal.SIGTERM):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with open(f"server-{port}.log", "w") as log:
         process = subprocess.Popen(
-            [*map(str, command), "--port", str(port)],
+            ["env", "--default-signal=INT", *map(str, command), "--port", str(port)],  # A shell's & ignores it.
             stdout=log,
             stderr=log,
             env=os.environ | (env or {}),

@@ -3,14 +3,13 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from support import PYTHON, _records, run, wait_for
+from support import PYTHON, _records, free_port, run, wait_for
 
 
 class Experiment:
@@ -87,8 +86,7 @@ class Board:
 @contextmanager
 def mlflow_server():
     """The real one. Gives its host and port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [PYTHON, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with (

@@ -4,6 +4,7 @@ import functools
 import json
 import lzma
 import os
+import socket
 import sqlite3
 import struct
 import subprocess
@@ -45,6 +46,11 @@ def executable(name, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return str(path)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def wait_for(condition, timeout=90):

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import urllib.parse
 import urllib.request
@@ -15,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 from exporters import FIRST_UUID, PUBLIC, exporter
-from support import DATA, EXAMPLES, PYTHON, ROOT, run, wait_for
+from support import DATA, EXAMPLES, PYTHON, ROOT, free_port, run, wait_for
 
 import stepsight
 from stepsight.live.endpoint import Endpoint
@@ -49,11 +48,6 @@ def background(name, *command, announces, **env):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import stepsight
 parser = argparse.ArgumentParser()
 parser.add_argument("cases", nargs="+")
 parser.add_argument("--ranks")
+parser.add_argument("--nodes", type=int, default=1)
 parser.add_argument("--slow", type=int, default=1)
 parser.add_argument("--delay-ms", type=float, default=200)
 parser.add_argument("--device", default="cpu")
@@ -114,8 +115,8 @@ if args.cases[0].startswith("lightning"):
 def lightning(case):
     from stepsight.lightning import StepsightCallback
 
-    setup = {"strategy": case.partition("-")[2], "devices": 2, "logger": pl.loggers.CSVLogger("logs")}
-    tiny.trainer(pl, StepsightCallback(**options(case)), **setup).fit(Module())
+    setup = {"strategy": case.partition("-")[2], "num_nodes": args.nodes, "devices": 2 // args.nodes}
+    tiny.trainer(pl, StepsightCallback(**options(case)), logger=pl.loggers.CSVLogger("logs"), **setup).fit(Module())
 
 
 if __name__ == "__main__":
