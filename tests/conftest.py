@@ -9,6 +9,8 @@ from stepsight import StepsightError
 from stepsight.tools import find_tool
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Test modules are imported before any fixture runs.
+if "PYTEST_XDIST_WORKER" in os.environ:  # Tests share the cores, and idle OpenMP threads spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -55,6 +55,14 @@ def test_one_bad_step_makes_no_straggler():
     assert stepsight.summarize(*job(2, lambda *at: (50 * (at == (1, 3)), 60))).ranks.straggler is None
 
 
+def test_a_large_lead_in_noisy_steps_is_noted_but_not_blamed():
+    work_ms = [[212, 153, 58, 10, 106], [206, 210, 232, 302, 298]]
+    summary = stepsight.summarize(*job(2, lambda rank, step: (work_ms[rank][step], 1)))
+    assert summary.ranks.straggler is None
+    assert any(note.startswith("Rank 1 works 141.8 ms a step longer") for note in summary.notes)
+    assert not any("Raise count" in note for note in stepsight.summarize(*job(2, even, name="even")).notes)
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_profiler_that_starts_late_is_blamed_on_no_one(late):
     summary = stepsight.summarize(*job(2, even, late=late))

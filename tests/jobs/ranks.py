@@ -25,6 +25,8 @@ parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--kill", type=int, help="This rank dies in the window.")
 args = parser.parse_args()
 STEPS = 10
+# With more threads than cores, OpenMP spins, and a tiny product can take as long as the planted delay.
+torch.set_num_threads(1)
 
 
 def options(case):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stepsight.analysis.ranks.blame import blame
-from stepsight.analysis.ranks.straggler import find_straggler, start_skew_ms
+from stepsight.analysis.ranks.straggler import find_straggler, start_skew_ms, suspect
 from stepsight.summary import Summary
 from stepsight.summary.ranks import Rank, Ranks, name_ranks
 
@@ -62,6 +62,11 @@ def _notes(summary: Summary, ranks: Ranks, alike: list[Rank], skew_ms: float) ->
         notes.append(
             f"No collective was traced on {name_ranks(blind)}, so work and communication are unknown there: nsys sees "
             "NCCL's and torch.profiler gloo's too. Only a rank that is late for the backward pass can then be named."
+        )
+    if ranks.straggler is None and (found := suspect(alike)):
+        notes.append(
+            f"Rank {found[0]} works {found[1]:.1f} ms a step longer than a typical rank, but these steps don't show "
+            "that it holds the others back. Raise count to tell a straggler from noise."
         )
     if skew_ms > _NOTED_SKEW * (summary.window_ms or 0):
         notes.append(

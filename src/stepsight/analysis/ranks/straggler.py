@@ -14,6 +14,7 @@ from stepsight.summary.ranks import Laps, Rank
 
 # The least lead that counts, as a share of the step. Equal processes drift apart on a CPU, and few steps hide noise.
 _LEAST_SHARE, _LEAST_ROUGH_SHARE = 0.02, 0.10
+_SUSPECT_SHARE = 0.2
 _LEAST_HOST_MS = 2
 _ENOUGH_STEPS = 3
 _FALSE_ALARMS = 0.01
@@ -33,12 +34,7 @@ class Straggling(NamedTuple):
 
 
 def find_straggler(rows: list[Rank]) -> Straggling | None:
-    rows = [row for row in rows if row.laps and row.laps.wait_ms is not None]
-    if any(row.work_ms is not None for row in rows):
-        rows = [row for row in rows if row.work_ms is not None]
-    if len(rows) < 2:
-        return None
-    step, wait = _side_by_side([row.laps for row in rows if row.laps])
+    rows, step, wait = _comparable(rows)
     if not step.size:
         return None
     # Waiting for a profiler that started late lengthens the step and the wait alike, and leaves this be.
@@ -59,6 +55,25 @@ def find_straggler(rows: list[Rank]) -> Straggling | None:
         return None
     typical_ms, also = float(work[typical].mean()), [rows[at].rank for at in slow if at != worst]
     return Straggling(rows[worst], rows[typical], sorted(also), typical_ms + leads[worst], typical_ms, gain_ms)
+
+
+def suspect(rows: list[Rank]) -> tuple[int, float] | None:
+    """The rank that works far longer than a typical one on average, and by how much a step. It may be noise."""
+    rows, step, wait = _comparable(rows)
+    if not step.size:
+        return None
+    work = (step - wait).mean(axis=1)
+    lead_ms = float(work.max() - np.sort(work)[(len(rows) - 2) // 2])
+    return (rows[work.argmax()].rank, lead_ms) if lead_ms > max(_SUSPECT_SHARE * step.mean(), _LEAST_HOST_MS) else None
+
+
+def _comparable(rows: list[Rank]) -> tuple[list[Rank], _Times, _Times]:
+    rows = [row for row in rows if row.laps and row.laps.wait_ms is not None]
+    if any(row.work_ms is not None for row in rows):
+        rows = [row for row in rows if row.work_ms is not None]
+    if len(rows) < 2:
+        return rows, np.empty(0), np.empty(0)
+    return rows, *_side_by_side([row.laps for row in rows if row.laps])
 
 
 def start_skew_ms(row: Rank, rows: list[Rank]) -> float:
