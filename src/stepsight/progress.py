@@ -14,9 +14,9 @@ _REDRAW_S, _LINE_S = 0.1, 5.0
 
 
 class Progress:
-    def __init__(self, label: str, *, redraw: bool = True) -> None:
+    def __init__(self, label: str, unit: str = "launches", *, redraw: bool = True) -> None:
         """`redraw` is off where another process writes to the same terminal."""
-        self._label = label
+        self._label, self._unit = label, unit
         self._redraw = False
         with suppress(AttributeError, ValueError):
             self._redraw = redraw and sys.stderr.isatty()
@@ -49,7 +49,7 @@ class Progress:
         done, total = self._shown = self._latest
         self._due = time.monotonic() + (_REDRAW_S if self._redraw else _LINE_S)
         count = f"[{'#' * min(_WIDTH * done // total, _WIDTH):.<{_WIDTH}}] {done}/{total}" if total else str(done)
-        text = f"{self._label} {count} launches, {time.monotonic() - self._began:.0f} s"
+        text = f"{self._label} {count} {self._unit}, {time.monotonic() - self._began:.0f} s"
         if self._redraw:
             write(f"\rstepsight: {text}")
         else:

@@ -30,7 +30,8 @@ def cut_window(capture: Capture, window: Intervals, device: int, rows: list[Kern
     for name in kernels["name"].unique():
         use = judged[name] if name in judged else uses_tensor_cores(name)
         kinds["communication" if is_communication(name) else use].append(name)
-    tensor, unknown, other, communication = (kernels[kernels["name"].isin(names)] for names in kinds.values())
+    spans = kernels[["start", "end"]]
+    tensor, unknown, other, communication = (spans[kernels["name"].isin(names)] for names in kinds.values())
     left, parts = window, []
     for work in ([tensor], [unknown, graphs], [other], [communication], [copies, memsets]):
         parts.append(intersect(covering(*work), left))

@@ -1,4 +1,4 @@
-"""Sets of time, as (n, 2) arrays of sorted, disjoint, half-open intervals."""
+"""Sets of time, as (n, 2) arrays of sorted, half-open intervals that are not empty and never touch."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 Intervals = NDArray[np.int64]
+_ALL_TIME = np.iinfo(np.int64)
 
 
 def union(starts: ArrayLike, ends: ArrayLike) -> Intervals:
-    pairs = np.column_stack([starts, ends]).astype(np.int64)
-    pairs = pairs[pairs[:, 1] > pairs[:, 0]]
-    if not len(pairs):
-        return pairs
-    pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
-    reach = np.maximum.accumulate(pairs[:, 1])
-    gap = pairs[1:, 0] > reach[:-1]
-    return np.column_stack([pairs[np.append(True, gap), 0], reach[np.append(gap, True)]])
+    since, until = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+    lasting = until > since
+    # Starts and ends can be sorted apart: there is a gap wherever as many have ended as have begun.
+    since, until = np.sort(since[lasting], kind="stable"), np.sort(until[lasting], kind="stable")
+    gap = np.ones(len(since) + 1, dtype=bool)
+    gap[1:-1] = since[1:] > until[:-1]
+    return np.column_stack([since[gap[:-1]], until[gap[1:]]])
 
 
 def covering(*frames: pd.DataFrame) -> Intervals:
@@ -34,15 +34,21 @@ def contains(intervals: Intervals, times: ArrayLike) -> NDArray[np.bool_]:
 
 
 def intersect(a: Intervals, b: Intervals) -> Intervals:
-    edges = np.union1d(a, b)
-    shared = contains(a, edges[:-1]) & contains(b, edges[:-1])
-    return union(edges[:-1][shared], edges[1:][shared])
+    few, many = sorted((a, b), key=len)
+    first = np.searchsorted(many[:, 1], few[:, 0], side="right")
+    counts = np.searchsorted(many[:, 0], few[:, 1]) - first
+    ends = counts.cumsum()
+    pieces: Intervals = many.take(np.arange(counts.sum()) + np.repeat(first - ends + counts, counts), axis=0)
+    # Each of the few meets a run of the many, which can stick out only at its two ends.
+    meets = counts > 0
+    heads, tails = (ends - counts)[meets], ends[meets] - 1
+    pieces[heads, 0] = np.maximum(pieces[heads, 0], few[meets, 0])
+    pieces[tails, 1] = np.minimum(pieces[tails, 1], few[meets, 1])
+    return pieces
 
 
 def subtract(a: Intervals, b: Intervals) -> Intervals:
-    edges = np.union1d(a, b)
-    kept = contains(a, edges[:-1]) & ~contains(b, edges[:-1])
-    return union(edges[:-1][kept], edges[1:][kept])
+    return intersect(a, np.concatenate([[_ALL_TIME.min], b.ravel(), [_ALL_TIME.max]]).reshape(-1, 2))
 
 
 def overlap(a: Intervals, b: Intervals) -> int:

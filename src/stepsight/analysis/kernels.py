@@ -32,7 +32,7 @@ class _Shape(NamedTuple):
 def kernel_rows(capture: Capture, counted: pd.DataFrame, notes: list[str]) -> list[Kernel]:
     keys = ["name", "device", "registers", "shared_bytes", *GRID, *BLOCK]
     timed = counted.assign(time=counted["end"] - counted["start"])
-    totals: Any = timed.groupby(keys)["time"].agg(["sum", "size"]).reset_index()
+    totals: Any = timed.groupby(keys, observed=True)["time"].agg(["sum", "size"]).reset_index()
     shapes = defaultdict(list)
     for name, device, registers, shared_bytes, *sizes, time, launches in totals.itertuples(index=False):
         grid, block = sizes[:3], sizes[3:]

@@ -33,7 +33,7 @@ def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, 
     measured = _by_timeline_name(counters.launches, [row.name for row in summary.kernel_rows])
     if not measured:
         raise StepsightError(f"none of its kernels is in {file}. Give two captures of the same job.")
-    timeline = kernels.groupby("name")
+    timeline = kernels.groupby("name", observed=True)
     covered: Weighted = []
     for row in summary.kernel_rows:
         if launches := measured.get(row.name):

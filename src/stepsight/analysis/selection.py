@@ -52,6 +52,7 @@ def choose_launches(
     most = most or MAX_LAUNCHES
     time = (launches["end"] - launches["start"]).clip(lower=1)
     launches = launches.assign(time=time, tensor=time * launches["name"].isin(tensor_names)).reset_index(drop=True)
+    launches["name"] = launches["name"].astype(str)
     filters = launches["name"].map({name: "|".join(map(re.escape, sorted(symbols[name]))) for name in allowed})
     kinds = _kinds(launches)
     shares = launches[["time", "tensor"]] / launches[["time", "tensor"]].sum().clip(lower=1)

@@ -1,32 +1,53 @@
-"""Nsight Systems reports and their SQLite exports. Any table, and many columns, can be missing from an export."""
+"""Nsight Systems reports and their SQLite exports."""
 
 from __future__ import annotations
 
 import re
 import sqlite3
 import tempfile
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from stepsight import markers
 from stepsight.errors import StepsightError
 from stepsight.readers import tables
-from stepsight.readers.tables import UNKNOWN, Capture, Device, table, with_launch_times
+from stepsight.readers.database import Database
+from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
 from stepsight.tools import find_tool, gist, run_tool
 
 EXPORT_TIMEOUT_S = 3600
 
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
-_THREAD = "{globalTid} & 16777215"
+_THREAD_BITS = 2**24 - 1  # Of a globalTid. The rest is the process.
+_CALL_COLUMNS = {
+    "start": "start",
+    "end": "{end}",
+    "correlation": "{correlationId}",
+    "thread": "{globalTid}",
+    "name": "{nameId}",
+}
+_WORK_COLUMNS = {
+    "start": "start",
+    "end": "end",
+    "process": "{globalPid} >> 24",
+    "device": "deviceId",
+    "correlation": "{correlationId}",
+}
+_KERNEL_COLUMNS = {
+    "name": "demangledName",
+    "mangled": "{mangledName}",
+    **{f"{part}_{axis}": f"{{{part}{axis.upper()}}}" for part in ("grid", "block") for axis in "xyz"},
+    "registers": "{registersPerThread}",
+    "shared_bytes": "{staticSharedMemory} + {dynamicSharedMemory}",
+}
 _DIRECTIONS = {
     **dict.fromkeys((1, 3, 11), "h2d"),  # With the array and unified-memory kinds.
     **dict.fromkeys((2, 4, 12), "d2h"),
     **dict.fromkeys((5, 6, 7, 8, 10, 13), "d2d"),
 }
-_PAGEABLE_BY_MEMORY_KIND = {0: 1, 7: UNKNOWN, UNKNOWN: UNKNOWN}
+_PAGEABLE, _UNKNOWN_MEMORY = 0, (7, UNKNOWN)
 _MARK, _PUSH_POP, _START_END, _DOMAIN_CREATE = 34, 59, 60, 75
 _LIBRARY_DOMAINS = re.compile(r"(?i)nccl|cccl|cublas(lt)?|cudnn|cusparse|cusolver|cufft|cufile|nvshmem|mpi|ucx")
 _TORCH_OPERATOR = re.compile(r", (op_id|seq) = \d")  # From torch.autograd.profiler.emit_nvtx.
@@ -56,9 +77,7 @@ def export_report(report: Path, export: Path) -> None:
 
 def read_export(path: Path) -> Capture:
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable=1", uri=True)) as db:
-            db.text_factory = lambda data: data.decode(errors="replace")
-            return _Export(db).capture()
+        return _Export(Database(path)).capture()
     except (sqlite3.Error, ValueError, TypeError) as error:
         raise StepsightError(
             f"the export is cut short, damaged or of an unknown layout ({error}). "
@@ -67,51 +86,49 @@ def read_export(path: Path) -> Capture:
 
 
 class _Export:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-        self._tables = {name for (name,) in db.execute("select name from sqlite_master")}
-        if not self._tables & {"StringIds", "NVTX_EVENTS", _CUPTI + "KERNEL"}:
+    def __init__(self, db: Database) -> None:
+        if not db.tables & {"StringIds", "NVTX_EVENTS", _CUPTI + "KERNEL"}:
             raise StepsightError("this database is not an nsys export. Make one with `nsys export --type sqlite`.")
-        self._strings = dict(self._rows("StringIds", "id, value"))
+        self._db, self._rows = db, db.rows
+        self._strings = dict(self._rows("StringIds", "id, cast(value as text)", "value is not null"))
         self._notes: list[str] = []
 
     def capture(self) -> Capture:
-        calls = table(
-            self._rows(
-                _CUPTI + "RUNTIME", "start, {end}, {globalTid} >> 24, {correlationId}, " + _THREAD + ", {nameId}"
-            ),
-            {**tables.CALLS, "name": "int64"},
-        )
+        calls = self._calls()
+        launch_times = LaunchTimes(calls)
+        sorted_calls = tables.sort_calls(calls)
+        del calls
+        kernels = self._work("KERNEL", _KERNEL_COLUMNS)
+        symbols = self._symbols(kernels["name"], kernels.pop("mangled"))
+        kernels["name"] = named(kernels["name"], self._strings, "(unnamed)")
         return Capture(
             tool="nsys",
-            kernels=with_launch_times(self._kernels(), calls),
-            copies=with_launch_times(self._copies(), calls),
-            memsets=with_launch_times(self._work("MEMSET", "", tables.WORK), calls),
-            graphs=with_launch_times(self._work("GRAPH_TRACE", "", tables.WORK), calls),
+            kernels=launch_times.added_to(kernels),
+            copies=launch_times.added_to(self._copies()),
+            memsets=launch_times.added_to(self._work("MEMSET", {})),
+            graphs=launch_times.added_to(self._work("GRAPH_TRACE", {})),
             ranges=self._ranges(),
             samples=self._samples(),
             devices=self._devices(),
-            **tables.sort_calls(calls, {key: self._strings.get(key, "") for key in calls["name"].unique()}),
+            **sorted_calls,
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
-            symbols=self._symbols(),
+            symbols=symbols,
         )
 
-    def _rows(self, name: str, columns: str, where: str = "1") -> list[Any]:
-        """Query a table that may be absent. A {column} in braces reads as UNKNOWN where it is absent or NULL."""
-        if name not in self._tables:
-            return []
-        present = {row[1] for row in self._db.execute(f"pragma table_info({name})")}
-        query = re.sub(
-            r"\{(\w+)\}",
-            lambda found: f"coalesce({found[1]}, {UNKNOWN})" if found[1] in present else f"({UNKNOWN})",
-            f"select {columns} from {name} where {where}",
-        )
-        return self._db.execute(query).fetchall()
+    def _table(self, name: str, columns: dict[str, str], where: str = "1") -> pd.DataFrame:
+        values = self._db.integers(name, list(columns.values()), where)
+        return pd.DataFrame(dict(zip(columns, values, strict=True)), copy=False)
 
-    def _work(self, kind: str, more: str, columns: dict[str, str]) -> pd.DataFrame:
-        selected = "start, end, {globalPid} >> 24, deviceId, {correlationId}" + more
-        work = table(self._rows(_CUPTI + kind, selected, "end >= start"), columns)
+    def _calls(self) -> pd.DataFrame:
+        calls = self._table(_CUPTI + "RUNTIME", _CALL_COLUMNS)
+        calls["process"] = calls["thread"].to_numpy() >> 24
+        calls["thread"] = calls["thread"].to_numpy() & _THREAD_BITS
+        calls["name"] = named(calls["name"], self._strings, "")
+        return calls
+
+    def _work(self, kind: str, more: dict[str, str]) -> pd.DataFrame:
+        work = self._table(_CUPTI + kind, _WORK_COLUMNS | more, "end >= start")
         # deviceId is the process's own CUDA ordinal, which CUDA_VISIBLE_DEVICES renumbers.
         ordinal, pid = work["device"].copy(), work["process"] % 2**24
         for gpu, cuda, owner in self._rows("TARGET_INFO_CUDA_DEVICE", "{gpuId}, {cudaId}, {pid}", "{gpuId} >= 0"):
@@ -119,35 +136,26 @@ class _Export:
                 work.loc[(ordinal == cuda) & (pid == owner), "device"] = gpu
         return work
 
-    def _kernels(self) -> pd.DataFrame:
-        more = (
-            ", demangledName, {gridX}, {gridY}, {gridZ}, {blockX}, {blockY}, {blockZ}, {registersPerThread}, "
-            "{staticSharedMemory} + {dynamicSharedMemory}"
-        )
-        kernels = self._work("KERNEL", more, tables.KERNELS)
-        names = {key: self._strings.get(key, "(unnamed)") for key in kernels["name"].unique()}
-        return kernels.assign(name=kernels["name"].map(names))
-
-    def _symbols(self) -> dict[str, set[str]]:
+    def _symbols(self, names: pd.Series[int], mangled_names: pd.Series[int]) -> dict[str, set[str]]:
         symbols: dict[str, set[str]] = {}
-        for name, mangled in self._rows(_CUPTI + "KERNEL", "distinct demangledName, {mangledName}"):
+        for name, mangled in pd.concat([names, mangled_names], axis=1).drop_duplicates().itertuples(index=False):
             if name in self._strings and mangled in self._strings:
                 symbols.setdefault(self._strings[name], set()).add(self._strings[mangled])
         return symbols
 
     def _copies(self) -> pd.DataFrame:
         host_kind = "case when copyKind in (1, 3, 11) then {srcKind} else {dstKind} end"
-        copies = self._work("MEMCPY", f", copyKind, bytes, {host_kind}", tables.COPIES)
+        copies = self._work("MEMCPY", {"direction": "copyKind", "bytes": "bytes", "pageable": host_kind})
         return copies.assign(
-            direction=copies["direction"].map(_DIRECTIONS),
-            pageable=copies["pageable"].map(lambda kind: _PAGEABLE_BY_MEMORY_KIND.get(kind, 0)),
+            direction=copies["direction"].map(_DIRECTIONS).astype(object),
+            pageable=np.where(copies["pageable"].isin(_UNKNOWN_MEMORY), UNKNOWN, copies["pageable"] == _PAGEABLE),
         )
 
     def _ranges(self) -> pd.DataFrame:
         events = self._rows(
             "NVTX_EVENTS",
             "eventType, start, end, {globalTid} >> 24, {domainId}, text, {textId}, "
-            "max({int64Value}, {uint64Value}, {int32Value}, {uint32Value}), " + _THREAD,
+            "max({int64Value}, {uint64Value}, {int32Value}, {uint32Value}), " + f"{{globalTid}} & {_THREAD_BITS}",
         )
         domains = {
             (process, domain): text or self._strings.get(key, "")
@@ -172,12 +180,11 @@ class _Export:
         return table(rows, tables.RANGES)
 
     def _samples(self) -> pd.DataFrame:
-        rows = []
         metrics = self._rows("TARGET_INFO_GPU_METRICS", "typeId, metricId", "metricName like 'Tensor Active%'")
-        for source, metric in dict(sorted(metrics, reverse=True)).items():  # Some chips list more than one.
-            where = f"typeId = {int(source)} and metricId = {int(metric)}"
-            rows += self._rows("GPU_METRICS", "timestamp, typeId & 255, value", where)
-        return table(rows, tables.SAMPLES)
+        chosen = dict(sorted(metrics, reverse=True)).items()  # Some chips list more than one.
+        where = " or ".join(f"(metricId = {int(metric)} and typeId = {int(source)})" for source, metric in chosen)
+        columns = {"start": "timestamp", "device": "typeId & 255", "tensor_pct": "value"}
+        return self._table("GPU_METRICS", columns, where or "0").astype(tables.SAMPLES)
 
     def _devices(self) -> dict[int, Device]:
         rows = self._rows(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 UNKNOWN = -1  # In a column of counts or ids.
 BEFORE_CAPTURE = -(2**62)  # The launch time of work that was queued before recording began.
@@ -19,11 +20,8 @@ SYNC_CALL = re.compile(r"(Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(?!\w
 COPY_CALL = re.compile(r"Memcpy\w*Async")
 
 CALLS = dict.fromkeys(("start", "end", "process", "correlation", "thread"), "int64")
-WORK = dict.fromkeys(("start", "end", "process", "device", "correlation"), "int64")
 GRID = ("grid_x", "grid_y", "grid_z")
 BLOCK = ("block_x", "block_y", "block_z")
-KERNELS = {**WORK, "name": "object", **dict.fromkeys((*GRID, *BLOCK, "registers", "shared_bytes"), "int64")}
-COPIES = {**WORK, "direction": "object", "bytes": "int64", "pageable": "int64"}  # pageable: 1, 0 or UNKNOWN
 RANGES = {"start": "int64", "end": "int64", "process": "int64", "name": "object", "number": "int64", "own": "bool"}
 RANGES["thread"] = "int64"
 SAMPLES = {"start": "int64", "device": "int64", "tensor_pct": "float64"}
@@ -49,11 +47,11 @@ class Operator(NamedTuple):
 
 @dataclass
 class Capture:
-    """The four tables of GPU work also have the columns `launched` and `thread`, from `with_launch_times`."""
+    """GPU work has the columns `start`, `end`, `process`, `device`, `correlation`, `launched` and `thread`."""
 
     tool: str
-    kernels: pd.DataFrame
-    copies: pd.DataFrame
+    kernels: pd.DataFrame  # And GRID, BLOCK, `registers`, `shared_bytes` and a categorical `name`.
+    copies: pd.DataFrame  # And `direction`, `bytes` and `pageable`: 1, 0 or UNKNOWN.
     memsets: pd.DataFrame
     graphs: pd.DataFrame  # CUDA graphs that were traced as wholes.
     ranges: pd.DataFrame  # `own` says that stepsight wrote it. Its marks are here too.
@@ -78,31 +76,51 @@ def table(rows: Iterable[Sequence[Any]], columns: Mapping[str, str]) -> pd.DataF
     return pd.DataFrame(list(rows), columns=list(columns)).astype(dict(columns))
 
 
-def sort_calls(calls: pd.DataFrame, names: Mapping[Any, str]) -> dict[str, Any]:
-    """`Capture`'s tables of calls. `names` has the text for each value in the column `name`."""
+def named(keys: pd.Series[int], names: Mapping[int, str], default: str) -> pd.Categorical[str]:
+    """Each name is held once. Group by such a column with `observed=True`."""
+    codes, distinct = pd.factorize(keys)
+    return pd.Categorical([names.get(key, default) for key in distinct]).take(codes)
 
-    def matching(pattern: re.Pattern[str]) -> pd.Series[bool]:
-        return calls["name"].isin([key for key, name in names.items() if pattern.search(name)])
 
-    sync = matching(SYNC_CALL)
+def sort_calls(calls: pd.DataFrame) -> dict[str, Any]:
+    """`Capture`'s tables of calls, from CALLS with a `name`."""
+    names = calls["name"].cat
+
+    def matching(pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+        return np.array([bool(pattern.search(name)) for name in names.categories], dtype=bool)[names.codes]
+
+    sync, launch, plain = matching(SYNC_CALL), matching(LAUNCH_CALL), calls[list(CALLS)]
+    wait = sync | matching(COPY_CALL)
     return {
-        "launches": calls.assign(graph=matching(re.compile("GraphLaunch")))[matching(LAUNCH_CALL)],
-        "waits": calls.assign(sync=sync)[sync | matching(COPY_CALL)],
+        "launches": plain[launch].assign(graph=matching(re.compile("GraphLaunch"))[launch]),
+        "waits": plain[wait].assign(sync=sync[wait]),
     }
 
 
-def with_launch_times(work: pd.DataFrame, calls: pd.DataFrame) -> pd.DataFrame:
-    """Add the time at which the host launched each piece of GPU work, and the thread that did.
+class LaunchTimes:
+    """When the host launched each piece of GPU work, and which thread did.
 
     Correlation ids rise with time within a process, and repeat across processes. Work whose own call was not traced
     takes the time of the call before it. Work with no id, or in a process with no calls, takes its own start.
     """
-    launched = work["start"].to_numpy().copy()
-    thread, correlation = np.full(len(work), UNKNOWN), work["correlation"].to_numpy()
-    for process, own in calls[calls["correlation"] > 0].groupby("process"):
-        first = own.groupby("correlation")[["start", "thread"]].min()
-        rows = (work["process"] == process).to_numpy() & (correlation > 0)
-        before = np.searchsorted(first.index.to_numpy(), correlation[rows], side="right") - 1
-        launched[rows] = np.where(before >= 0, first["start"].to_numpy()[before], BEFORE_CAPTURE)
-        thread[rows] = first["thread"].to_numpy()[before]
-    return work.assign(launched=launched, thread=thread)
+
+    def __init__(self, calls: pd.DataFrame) -> None:
+        processes, ids, starts, threads = (
+            calls[key].to_numpy() for key in ("process", "correlation", "start", "thread")
+        )
+        self._first = {}
+        for process in pd.unique(processes[ids > 0]):
+            rows = np.flatnonzero((processes == process) & (ids > 0))
+            rows = rows[np.argsort(ids[rows], kind="stable")]
+            heads = np.flatnonzero(np.diff(ids[rows], prepend=0))
+            self._first[process] = [np.minimum.reduceat(column[rows], heads) for column in (ids, starts, threads)]
+
+    def added_to(self, work: pd.DataFrame) -> pd.DataFrame:
+        launched = work["start"].to_numpy().copy()
+        thread, correlation = np.full(len(work), UNKNOWN), work["correlation"].to_numpy()
+        for process, (ids, starts, threads) in self._first.items():
+            rows = (work["process"] == process).to_numpy() & (correlation > 0)
+            before = np.searchsorted(ids, correlation[rows], side="right") - 1
+            launched[rows] = np.where(before >= 0, starts[before], BEFORE_CAPTURE)
+            thread[rows] = threads[before]
+        return work.assign(launched=launched, thread=thread)

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import pandas as pd
 from msgspec import Raw, Struct, field
+from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.errors import StepsightError
+from stepsight.progress import Progress
 from stepsight.readers import tables
 from stepsight.readers.range_log import RangeLog, logged_ranges
-from stepsight.readers.tables import UNKNOWN, Capture, Device, table, with_launch_times
+from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, table
 from stepsight.readers.torch_context import MATRIX_OPERATORS, Sites, matrix_operators
 
 MAX_TRACE_BYTES = 8 * 2**30
+BATCH_EVENTS = 50_000
 
 _KINDS = {
     "kernel": "kernel",
@@ -32,6 +41,7 @@ _DIRECTIONS = {
     **dict.fromkeys(("DtoD", "PtoP", "DtoA", "AtoD", "AtoA"), "d2d"),
 }
 _LOADER = "enumerate(DataLoader)#"
+_ANNOTATIONS = ("ProfilerStep#", markers.LABEL_PREFIX, _LOADER)
 _OVERFLOWED = "torch stopped tracing CUDA before the window ended, so the GPU figures are too low. Lower count."
 # Resident blocks per multiprocessor, which a trace doesn't record.
 _MAX_BLOCKS = {(6, 0): 32, (6, 1): 32, (7, 0): 32, (7, 5): 16, (8, 0): 32, (8, 6): 16, (8, 7): 16, (8, 9): 24}
@@ -42,7 +52,6 @@ class _Event(Struct, gc=False):
     ph: str = ""
     cat: str | None = None
     name: str = ""
-    pid: int | str = 0
     tid: int | str = 0
     ts: float = 0
     dur: float = 0
@@ -75,7 +84,7 @@ class _Distributed(Struct):
 
 
 class _Trace(Struct, rename="camel"):
-    trace_events: list[_Event]
+    trace_events: list[Raw]
     device_properties: list[_Properties] = []
     distributed_info: _Distributed = field(default_factory=_Distributed)
     stepsight_tool: str = "torch"
@@ -87,8 +96,8 @@ def read_trace(path: Path) -> Capture:
     if path.stat().st_size > MAX_TRACE_BYTES:
         raise StepsightError(f"the trace is over {MAX_TRACE_BYTES / 2**30:g} GiB. Capture fewer steps.")
     try:
-        text = path.read_text("utf-8-sig", errors="replace")
-        trace = msgspec.json.decode(text, type=_Trace | list[_Event], strict=False)
+        text = path.read_bytes().decode("utf-8-sig", errors="replace")
+        trace = msgspec.json.decode(text, type=_Trace | list[Raw], strict=False)
         return _capture(_Trace(trace) if isinstance(trace, list) else trace)
     except (msgspec.ValidationError, OverflowError) as error:
         raise StepsightError(
@@ -100,38 +109,89 @@ def read_trace(path: Path) -> Capture:
         ) from None
 
 
+def _by_kind(every: list[Raw]) -> dict[str, list[_Event]]:
+    """Events are decoded one by one, since most are operators that need not stay in memory."""
+    decode = msgspec.json.Decoder(_Event, strict=False).decode
+    kind_of, events = cache(_kind_of), defaultdict(list)
+    with Progress("reading", "events") as progress:
+        for start in range(0, len(every), BATCH_EVENTS):
+            for event in map(decode, every[start : start + BATCH_EVENTS]):
+                if event.ph == "X" and (kind := kind_of(event.cat, event.name)) and event.dur >= 0:
+                    events[kind].append(event)
+            progress.update(min(start + BATCH_EVENTS, len(every)), len(every))
+    return events
+
+
+def _kind_of(category: str | None, name: str) -> str | None:
+    kind = _KINDS.get((category or "").lower())
+    if kind != "operator":
+        return kind
+    # Early traces have no category for annotations.
+    return "range" if name.startswith(_ANNOTATIONS) else "matrix" if name in MATRIX_OPERATORS else None
+
+
+def _column(rows: Sequence[Struct], name: str, dtype: Any = np.int64) -> NDArray[Any]:
+    return np.fromiter(map(attrgetter(name), rows), dtype, len(rows))
+
+
+def _timed(events: list[_Event], origin: float) -> pd.DataFrame:
+    """A trace is of one process: `pid` names a row of the viewer, such as a GPU."""
+    since, lasting = _column(events, "ts", float) - origin, _column(events, "dur", float)
+    start = (since * 1000).round().astype(np.int64)
+    return pd.DataFrame({"start": start, "end": start + (lasting * 1000).round().astype(np.int64), "process": 0})
+
+
+def _arguments(events: list[_Event]) -> list[_Args]:
+    return list(map(msgspec.json.Decoder(_Args, strict=False).decode, map(attrgetter("args"), events)))
+
+
+def _names(events: list[_Event]) -> pd.Categorical[str]:
+    keys: dict[str, int] = {}
+    codes = np.fromiter((keys.setdefault(event.name, len(keys)) for event in events), np.int64, len(events))
+    return pd.Categorical(list(keys)).take(codes)
+
+
+def _calls(events: list[_Event], origin: float) -> pd.DataFrame:
+    codes, threads = pd.factorize(_column(events, "tid", object))
+    return _timed(events, origin).assign(
+        correlation=_column(_arguments(events), "correlation"),
+        thread=np.array([_thread(tid) for tid in threads], np.int64)[codes],
+        name=_names(events),
+    )
+
+
+def _work(kind: str, events: list[_Event], origin: float) -> pd.DataFrame:
+    args = _arguments(events)
+    columns: dict[str, Any] = {name: _column(args, name) for name in ("device", "correlation")}
+    if kind == "kernel":
+        columns["name"] = _names(events)
+        for name, axes in (("grid", tables.GRID), ("block", tables.BLOCK)):
+            sizes = np.fromiter(chain.from_iterable(map(attrgetter(name), args)), np.int64, 3 * len(args))
+            columns |= zip(axes, sizes.reshape(-1, 3).T, strict=True)
+        columns |= {name: _column(args, name) for name in ("registers", "shared_bytes")}
+    elif kind == "copy":
+        details = table((_copy_details(event.name) for event in events), {"direction": "object", "pageable": "int64"})
+        columns |= {"direction": details["direction"], "bytes": _column(args, "bytes"), "pageable": details["pageable"]}
+    return _timed(events, origin).assign(**columns)
+
+
 def _capture(trace: _Trace) -> Capture:
-    events = defaultdict(list)
-    for event in trace.trace_events:
-        kind = _KINDS.get((event.cat or "").lower()) if event.ph == "X" and event.dur >= 0 else None
-        if kind == "operator":  # Early traces have no category for annotations.
-            annotation = event.name.startswith(("ProfilerStep#", markers.LABEL_PREFIX, _LOADER))
-            kind = "range" if annotation else "matrix" if event.name in MATRIX_OPERATORS else None
-        if kind:
-            events[kind].append(event)
-    origin = min((event.ts for group in events.values() for event in group), default=0)
-    decode_args = msgspec.json.Decoder(_Args, strict=False).decode
-
-    def span(event: _Event) -> tuple[int, int, int]:
-        # A trace is of one process: `pid` names a row of the viewer, such as a GPU.
-        start = round((event.ts - origin) * 1000)
-        return start, start + round(event.dur * 1000), 0
-
-    rows = ((*span(e), decode_args(e.args).correlation, _thread(e), e.name) for e in events["call"])
-    calls = table(rows, {**tables.CALLS, "name": "object"})
-
-    def work(kind: str, columns: dict[str, str], details: Any = lambda event, args: ()) -> Any:
-        pairs = ((event, decode_args(event.args)) for event in events[kind])
-        rows = ((*span(event), args.device, args.correlation, *details(event, args)) for event, args in pairs)
-        return with_launch_times(table(rows, columns), calls)
-
+    events = _by_kind(trace.trace_events)
+    trace.trace_events.clear()
+    origin = min((min(map(attrgetter("ts"), group)) for group in events.values() if group), default=0)
+    calls = _calls(events["call"], origin)
+    launch_times = LaunchTimes(calls)
+    kernels, copies, memsets, graphs = (
+        launch_times.added_to(_work(kind, events[kind], origin)) for kind in ("kernel", "copy", "memset", "graph")
+    )
+    spans = list(zip(events["range"], _timed(events["range"], origin).itertuples(index=False), strict=True))
     notes = []
     if trace.log is None:
         marked = any(event.name.startswith(markers.LABEL_PREFIX) for event in events["range"])
-        named = ((*span(e), *name, _thread(e)) for e in events["range"] if (name := _range_name(e.name, marked)))
+        named = ((*span, *name, _thread(e.tid)) for e, span in spans if (name := _range_name(e.name, marked)))
         ranges = table(named, tables.RANGES)
     else:
-        clock = [span(event)[:2] for event in events["range"] if event.name == markers.CLOCK]
+        clock = [span[:2] for event, span in spans if event.name == markers.CLOCK]
         ranges = table(logged_ranges(trace.log, clock, set(calls["thread"].unique())), tables.RANGES)
         # The window's last mark comes before a CUDA call of stepsight's own.
         closed = ranges.loc[ranges["name"] == markers.WINDOW_END, "start"]
@@ -139,14 +199,14 @@ def _capture(trace: _Trace) -> Capture:
             notes.append(_OVERFLOWED)
     return Capture(
         tool=trace.stepsight_tool,
-        kernels=work("kernel", tables.KERNELS, _kernel_details),
-        copies=work("copy", tables.COPIES, _copy_details),
-        memsets=work("memset", tables.WORK),
-        graphs=work("graph", tables.WORK),
+        kernels=kernels,
+        copies=copies,
+        memsets=memsets,
+        graphs=graphs,
         ranges=ranges,
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
-        **tables.sort_calls(calls, {name: name for name in calls["name"].unique()}),
+        **tables.sort_calls(calls),
         operators=matrix_operators([(e.name, e.args) for e in events["matrix"]], (e.args for e in events["kernel"])),
         sites=None if trace.sites is None else trace.sites.by_time(ranges),
         diagnostics=[],
@@ -156,20 +216,16 @@ def _capture(trace: _Trace) -> Capture:
     )
 
 
-def _thread(event: _Event) -> int:
+def _thread(tid: int | str) -> int:
     """Some versions give a pthread id as a signed number, some without its sign, and some as text."""
-    digits = str(event.tid).removeprefix("-")
+    digits = str(tid).removeprefix("-")
     return int(digits) if digits.isdecimal() and len(digits) < 19 else UNKNOWN
 
 
-def _kernel_details(event: _Event, args: _Args) -> tuple[Any, ...]:
-    return event.name, *args.grid, *args.block, args.registers, args.shared_bytes
-
-
-def _copy_details(event: _Event, args: _Args) -> tuple[str | None, int, int]:
-    direction = next((value for key, value in _DIRECTIONS.items() if key in event.name), None)
-    known = direction == "d2d" or "Pinned" in event.name or "Managed" in event.name
-    return direction, args.bytes, 1 if "Pageable" in event.name else 0 if known else UNKNOWN
+def _copy_details(name: str) -> tuple[str | None, int]:
+    direction = next((value for key, value in _DIRECTIONS.items() if key in name), None)
+    known = direction == "d2d" or "Pinned" in name or "Managed" in name
+    return direction, 1 if "Pageable" in name else 0 if known else UNKNOWN
 
 
 def _range_name(label: str, marked: bool) -> tuple[str, int, bool] | None:
