@@ -49,9 +49,9 @@ class MlflowRun:
 
 
 def wandb_summary(folder="."):
-    """An offline run's summary, by W&B's own reader."""
+    """An offline run's summary, by W&B's own reader. The oldest wandb has none, so it is kept off the path."""
     (file,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
-    return json.loads(run(PYTHON, "-m", "wandb", "leet", "summary", file).stdout)["summary"]
+    return json.loads(run(PYTHON, "-m", "wandb", "leet", "summary", file, env={"PYTHONPATH": ""}).stdout)["summary"]
 
 
 def wandb_charts():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import EXAMPLES, PYTHON, ROOT, OfflineRun, run, spans
+from wandb_server import WandbServer
 
 PIP = (PYTHON, "-m", "pip", "--quiet")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -33,7 +34,8 @@ def test_an_installed_copy_runs_the_example(source):
 
 def test_the_demo_goes_offline_without_a_key_and_names_its_recorded_capture(monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
-    done = run(PYTHON, EXAMPLES / "demo.py", env={"WANDB_BASE_URL": "http://127.0.0.1:9"})
+    with WandbServer(state=None) as server:
+        done = run(PYTHON, EXAMPLES / "demo.py", env={"WANDB_BASE_URL": server.url})
     assert "step time" in done.stderr
     assert len(OfflineRun().rows("stepsight/step_ms")) == 1
     if not torch.cuda.is_available():

@@ -99,7 +99,9 @@ def test_a_finished_run_gains_the_results_and_keeps_its_state():
     assert not {"wandb-metadata.json", "output.log", "requirements.txt", CAPTURE.name} & set(server.uploads)
 
 
-@pytest.mark.parametrize(("state", "cause"), [("running", "still running"), (None, "team/project/abc123")])
+@pytest.mark.parametrize(
+    ("state", "cause"), [("running", "still running"), ("preempting", "still running"), (None, "team/project/abc123")]
+)
 def test_a_live_or_absent_run_is_left_alone(state, cause):
     with WandbServer(state) as server:
         done = run(*STEPSIGHT, "summarize", CAPTURE, "--wandb", "team/project/abc123", env=server.environment, status=2)

@@ -7,6 +7,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 LAST_ROW = {"_step": 49, "_runtime": 10, "train_loss": 0.5, "trainer/global_step": 49}
+SCHEMA = {  # Older clients ask what the server can do.
+    "InputFields": {"TypeInfo": {"inputFields": [{"name": "name"}]}},
+    "ProbeRunInput": {"RunType": {"fields": []}},
+    "ProbeServerCapabilities": {
+        "QueryType": {"fields": [{"name": "serverInfo"}]},
+        "ServerInfoType": {"fields": [{"name": "cliVersionInfo"}]},
+    },
+}
 
 
 class WandbServer(ThreadingHTTPServer):
@@ -16,6 +24,7 @@ class WandbServer(ThreadingHTTPServer):
         self.state = state
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"WANDB_BASE_URL": self.url, "WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40}
+        self.environment["WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL"] = self.url  # Or it may ask the cloud's address.
         self.answering_artifacts = threading.Event()
         self.answering_artifacts.set()
         self.stream, self.configs, self.uploads = [], [], {}
@@ -40,6 +49,7 @@ class WandbServer(ThreadingHTTPServer):
             "name": "abc123",
             "displayName": "run",
             "state": self.state,
+            "sweepName": None,
             "project": project,
             "config": json.dumps({"lr": {"value": 0.1}}),
             "wandbConfig": '{"t": 1}',
@@ -53,6 +63,8 @@ class WandbServer(ThreadingHTTPServer):
         if "Artifact" in operation:
             self.answering_artifacts.wait(120)
         given = variables.get("input") or variables
+        if operation in SCHEMA:
+            return SCHEMA[operation]
         if operation == "UpsertBucket":
             self.configs += [json.loads(given["config"])] if given.get("config") else []
             return {"upsertBucket": {"bucket": run, "inserted": False}}
@@ -68,7 +80,12 @@ class WandbServer(ThreadingHTTPServer):
             edges = [{"node": self.slot(file["name"])} for file in given["artifactFiles"]]
             return {"createArtifactFiles": {"files": {"edges": edges}}}
         viewer = {"id": "u", "entity": "team", "username": "user", "teams": {"edges": []}}
-        return {"viewer": viewer, "project": {"run": run, "artifact": None}, "model": {**project, "bucket": run}}
+        return {
+            "viewer": viewer,
+            "project": {"run": run, "artifact": None},
+            "model": {**project, "bucket": run},
+            "serverInfo": {"features": [], "cliVersionInfo": {"max_cli_version": "1.0.0"}},
+        }
 
     def slot(self, name):
         return {"name": name, "uploadUrl": f"{self.url}/upload/{name}", "uploadHeaders": [], "artifact": {"id": "a"}}

@@ -12,6 +12,7 @@ from stepsight.trackers.store import Send
 from stepsight.trackers.wandb import NOTHING_ABOUT_THIS_PROCESS, WandbTracker
 
 _TIMEOUT_S = 30
+_LIVE_STATES = ("running", "pending", "preempting")
 
 
 def parse_run_path(path: str) -> tuple[str, str, str]:
@@ -44,7 +45,7 @@ def resume_and_log(identity: dict[str, Any], send: Send, prefix: str) -> str:
         if mode == "disabled":
             raise StepsightError("W&B is disabled here. Unset WANDB_MODE, or run `wandb enabled`.")
         offline = mode in ("offline", "dryrun")
-        if not offline and wandb.Api(timeout=_TIMEOUT_S).run(path).state in ("running", "pending"):
+        if not offline and wandb.Api(timeout=_TIMEOUT_S).run(path).state in _LIVE_STATES:
             raise StepsightError(f"W&B run {path} is still running, and a second writer would collide. Let it end.")
         settings = wandb.Settings(
             x_primary=offline,

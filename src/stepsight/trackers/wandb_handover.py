@@ -72,7 +72,8 @@ class Handover:
                     import wandb
 
                     wandb.setup().settings.root_dir = run["dir"]  # Where the run's tables have to be written.
-                    attached = wandb.attach(run["id"])  # type: ignore[attr-defined]
+                    attach = vars(wandb).get("attach") or vars(wandb)["_attach"]  # Its name in older versions.
+                    attached = attach(run["id"])
                     WandbTracker(attached, left["prefix"], True, self._warner).send(summary, files)
                 else:
                     say(resume_and_log(run, methodcaller("send", summary, files), left["prefix"]))
