@@ -1,14 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+OLDEST := .oldest
+OLDEST_FILES := $(patsubst %,tests/test_%.py,lightning wandb versions launcher ncu_launcher live)
+# Three whole files, and from the others what leans on Lightning or wandb: the added callback, --deep and live rows.
+OLDEST_TESTS := test_lightning or test_wandb or test_versions or without_the_callback \
+	or deep_gives_one_summary or deep_logs_once or server_with_no_run
+
+.PHONY: demo test test-oldest lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n $(WORKERS)
+
+# The oldest Lightning and wandb that are supported, in front of the usual environment.
+test-oldest: export PYTHONPATH := $(CURDIR)/$(OLDEST):$(CURDIR)/src
+test-oldest: export WANDB_ERROR_REPORTING := false
+test-oldest: $(VENV)/installed $(OLDEST)/installed
+	$(BIN)/python tests/oldest.py
+	$(BIN)/pytest -n $(WORKERS) --disable-warnings $(OLDEST_FILES) -k "$(OLDEST_TESTS)"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -19,4 +33,9 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(OLDEST)/installed: constraints-oldest.txt | $(VENV)/installed
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --quiet --no-deps --target $(OLDEST) --requirement constraints-oldest.txt
 	touch $@

@@ -8,6 +8,7 @@ import signal
 import time
 from pathlib import Path
 
+import lightning
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from stepsight.lightning import StepsightCallback
 Tiny = model_class(pl)
 EVALUATION = ["data", "to_device", "forward"]
 TRAINING = [*EVALUATION, "backward", "optimizer"]
+CTRL_C_STATUS = 0 if lightning.__version__.startswith("2.3.") else 1  # There, fit returns as if it had ended.
 both_packages = pytest.mark.parametrize("package", [pl, pytorch_lightning], ids=lambda package: package.__name__)
 
 
@@ -204,9 +206,12 @@ def test_steps_keep_their_numbers_after_a_resume(settings, expected, said, capsy
 def test_a_resume_from_the_middle_of_an_epoch():
     saver = pl.callbacks.ModelCheckpoint(".", "middle", every_n_train_steps=4)
     trainer(pl, saver, enable_checkpointing=True, max_steps=5).fit(Tiny(), loader(10))
-    trainer(pl, StepsightCallback(skip=6, count=2)).fit(Tiny(), loader(10), ckpt_path="middle.ckpt")
+    runner = trainer(pl, StepsightCallback(skip=6, count=2), logger=pl.loggers.CSVLogger("logs"))
+    runner.fit(Tiny(), loader(10), ckpt_path="middle.ckpt")
     assert phases_by_step() == dict.fromkeys((6, 7), TRAINING)
-    assert windows()[0]["steps"]["global_step"] == 6
+    with open(Path(runner.logger.log_dir, "metrics.csv")) as file:
+        axis = [int(row["step"]) for row in csv.DictReader(file) if row["train_loss"]]
+    assert windows()[0]["steps"]["global_step"] == axis[2]  # Lightning 2.3 resumes its loggers' axis one step early.
 
 
 def test_a_tuners_trial_runs_are_no_steps():
@@ -249,7 +254,7 @@ def test_an_exception_passes_through_and_the_window_is_kept():
     assert spans() == [(2, 2)]
 
 
-@pytest.mark.parametrize(("name", "status", "count"), [("SIGINT", 1, 2), ("SIGTERM", 0, 3)])
+@pytest.mark.parametrize(("name", "status", "count"), [("SIGINT", CTRL_C_STATUS, 2), ("SIGTERM", 0, 3)])
 def test_a_signal_keeps_the_window(name, status, count):
     def default_sigint():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -303,6 +308,14 @@ def test_a_second_callback_stands_down(package, capsys):
     trainer(package, *callbacks).fit(model_class(package)(), loader(6))
     assert spans() == [(1, 2)]
     assert "only a Trainer's first" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("package", "top"), [(pl, lightning), (pytorch_lightning, pytorch_lightning)])
+def test_a_lightning_that_is_too_old_is_named_and_the_job_goes_on(package, top, monkeypatch, capsys):
+    monkeypatch.setattr(top, "__version__", "2.2.5")
+    trainer(package, StepsightCallback(skip=1, count=2)).fit(model_class(package)(), loader(4))
+    assert "lightning 2.2.5 is older than 2.3" in capsys.readouterr().err
+    assert spans() == [(1, 2)]
 
 
 def test_nothing_is_added_or_recorded_unasked(monkeypatch):

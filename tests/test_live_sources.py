@@ -12,6 +12,7 @@ import pytest
 from exporter import exporter
 from support import wait_for
 
+from stepsight import doctor
 from stepsight.capture import device
 from stepsight.live import gpus, nvml, sources
 from stepsight.live.gpus import Gpu
@@ -132,7 +133,7 @@ class Driver:
 def machine(monkeypatch):
     """NVML's view: cards A and B, and B's MIG instance 5. Each reads its own tensor activity."""
     fake = types.SimpleNamespace(**{name: value for name, value in vars(pynvml).items() if not name.startswith("nvml")})
-    fake.gpm, fake.allocated, sampled = True, 0, []
+    fake.gpm, fake.allocated, fake.now, sampled = True, 0, 0, []
 
     def by_uuid(label):
         if label not in (f"GPU-{A}", f"GPU-{B}", f"MIG-{SLICE}"):
@@ -165,6 +166,7 @@ def machine(monkeypatch):
         nvmlGpmMetricsGet=metrics,
     )
     monkeypatch.setattr(nvml, "load", lambda: fake)
+    monkeypatch.setattr(nvml, "monotonic", lambda: fake.now)
     monkeypatch.delitem(sys.modules, "torch.cuda", raising=False)
     sources.say_once.cache_clear()
     return fake
@@ -178,10 +180,37 @@ def test_the_jobs_own_gpu_is_followed(machine, monkeypatch, visible, contexts, l
     monkeypatch.setattr(device, "driver", lambda: Driver(visible, contexts))
     source = sources.Sources("http://unused.invalid", Warner(), quiet=False).open(gpus.job_gpus())
     source.poll()
+    machine.now += 5
     tflops = tensor / 100 * 1e9 * 100 * 4096 / 1e12
     assert source.take() == {label: pytest.approx((tensor, 80, None, 1.048576, 0.01048576, tflops))}
     source.close()
     assert machine.allocated == 0
+
+
+def test_a_run_that_ends_just_after_a_sample_takes_no_other(machine):
+    source, found = nvml.GpmSource(machine, [nvml.locate(machine, Gpu(A))]), []
+    spans = Spans(source.take, found.append, 1, Moment(0, 0, 0, 0))
+    machine.now = 1
+    spans.advance(Moment(1, 0, 8, 8))
+    machine.now, machine.nvmlGpmSampleGet = 1.05, None
+    spans.finish(Moment(1.05, 0, 9, 9))
+    assert [(each.seconds, each.last_step, each.gpus[f"GPU-{A}"][0]) for each in found] == [(1.05, 9, 10)]
+
+
+def test_a_gpu_that_may_not_be_opened_hides_no_other(machine, monkeypatch):
+    def by_index(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return f"GPU-{B}"
+
+    vars(machine).update(
+        nvmlDeviceGetCount=lambda: 2,
+        nvmlDeviceGetHandleByIndex=by_index,
+        nvmlDeviceGetName=lambda card: "NVIDIA H100",
+        nvmlSystemGetDriverVersion=lambda: "580",
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", machine)
+    assert (doctor._gpu().found, doctor.live_check().status) == ("1 x NVIDIA H100, driver 580", "ok")
 
 
 def test_an_exporters_page_gives_the_jobs_own_mig_instance(machine):

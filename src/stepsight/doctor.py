@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import netrc
 import os
 import re
 import subprocess
@@ -13,7 +12,6 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
-from urllib.parse import urlsplit
 
 from stepsight.errors import StepsightError
 from stepsight.launcher import working_nsys
@@ -22,6 +20,8 @@ from stepsight.live.dcgm_page import shown
 from stepsight.settings import disabled
 from stepsight.summary import SUMMARY_FILE, Summary
 from stepsight.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
+from stepsight.trackers.wandb_login import has_wandb_key, wandb_setting
+from stepsight.versions import too_old
 
 _PROBE_TIMEOUT_S = 180
 _TORCH_PROBE = "import torch; print(torch.__version__, torch.version.cuda, torch.cuda.is_available())"
@@ -40,7 +40,7 @@ with stepsight.Profiler(skip=1, count=2, trackers=[]) as profiler:
 
 class Check(NamedTuple):
     name: str
-    status: Literal["ok", "warn", "fail"]  # warn: absent, and stepsight works without it. fail: present but broken.
+    status: Literal["ok", "warn", "fail"]  # warn: absent or old, and stepsight works without it. fail: broken.
     found: str
     remedy: str = ""
 
@@ -66,13 +66,11 @@ def _gpu() -> Check:
 
     try:
         pynvml.nvmlInit()
-        names = [
-            pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(pynvml.nvmlDeviceGetCount())
-        ]
+        names = [pynvml.nvmlDeviceGetName(card) for card in nvml.usable_cards(pynvml)]
         found = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
         if found:
             return Check("GPU", "ok", f"{found}, driver {pynvml.nvmlSystemGetDriverVersion()}")
-        why = "the driver lists none"
+        why = "the driver lists none that this process may use"
     except pynvml.NVMLError as error:
         why = str(error)
     remedy = "Install NVIDIA's driver, or start the container with --gpus all. Without a GPU, jobs get host times only."
@@ -94,10 +92,13 @@ def _torch(has_gpu: bool) -> tuple[Check, bool]:
 
 
 def _lightning() -> Check:
-    found = [f"{name} {version}" for name in ("lightning", "pytorch-lightning") if (version := _version(name))]
+    found = {name: version for name in ("lightning", "pytorch-lightning") if (version := _version(name))}
     if not found:
         return Check("Lightning", "warn", "Not installed; only the callback needs it.", "pip install lightning")
-    return Check("Lightning", "ok", ", ".join(found))
+    for name, version in found.items():
+        if old := too_old(name, version):
+            return Check("Lightning", "warn", old, f"pip install --upgrade {name}")
+    return Check("Lightning", "ok", ", ".join(f"{name} {version}" for name, version in found.items()))
 
 
 def _tool(name: str) -> Check:
@@ -113,6 +114,8 @@ def _tool(name: str) -> Check:
     version = re.search(r"\d{4}\.\d[\d.]*", done.stdout)
     if done.returncode or not version:
         return Check(name, "fail", f"{path} doesn't work: {gist(done.stdout)}", INSTALL_HINTS[name])
+    if old := too_old(name, version[0]):
+        return Check(name, "warn", f"{old} It is at {path}.", INSTALL_HINTS[name])
     return Check(name, "ok", f"{version[0]} at {path}")
 
 
@@ -170,9 +173,11 @@ def live_check() -> Check:
 def _wandb() -> Check:
     if not (version := _version("wandb")):
         return Check("W&B", "warn", "Not installed, so results stay on disk.", "pip install wandb")
-    mode = os.environ.get("WANDB_MODE", "online")
+    if old := too_old("wandb", version):
+        return Check("W&B", "warn", old, "pip install --upgrade wandb")
+    mode = wandb_setting("mode")
     if mode == "disabled":
-        return Check("W&B", "warn", f"wandb {version}, disabled.", "Unset WANDB_MODE.")
+        return Check("W&B", "warn", f"wandb {version}, disabled.", "Unset WANDB_MODE, or run `wandb enabled`.")
     if mode in ("offline", "dryrun"):
         return Check("W&B", "ok", f"wandb {version}, offline; `wandb sync` uploads its runs.")
     if not has_wandb_key():
@@ -180,15 +185,6 @@ def _wandb() -> Check:
             "W&B", "warn", f"wandb {version}, with no API key.", "Run `wandb login`, or set WANDB_MODE=offline."
         )
     return Check("W&B", "ok", f"wandb {version}, with an API key (not tried against the server).")
-
-
-def has_wandb_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
 
 
 def _version(package: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -15,6 +16,7 @@ from stepsight.ending import WindowDone
 from stepsight.engine import Engine
 from stepsight.lightning_trial import write_no_checkpoints
 from stepsight.settings import DEFAULT_OUT_DIR, disabled, launch_details
+from stepsight.versions import too_old
 
 
 def _callback_bases() -> list[type]:
@@ -27,6 +29,12 @@ def _callback_bases() -> list[type]:
     if not bases:
         raise ImportError("StepsightCallback needs Lightning: pip install lightning") from failure
     return list(dict.fromkeys(bases))
+
+
+def _unsupported(trainer: Any) -> str | None:
+    packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
+    package = "lightning" if "lightning" in packages else "pytorch_lightning"
+    return too_old(package.replace("_", "-"), getattr(sys.modules.get(package), "__version__", ""))
 
 
 class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
@@ -106,6 +114,8 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
         with self._warner.attempt("attach to the Trainer"):
             from stepsight.lightning_steps import LightningSteps
 
+            if trainer.is_global_zero and (old := _unsupported(trainer)):
+                self._warner.warn(f"{old} Steps or phases may be missed.")
             settings, root = self._settings, str(trainer.default_root_dir)
             if settings.out_dir is None and "://" not in root:
                 settings = replace(settings, out_dir=Path(root, DEFAULT_OUT_DIR).absolute())

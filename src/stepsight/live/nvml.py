@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from contextlib import suppress
 from statistics import fmean
+from time import monotonic
 from typing import Any, NamedTuple
 
 from stepsight.live.gpus import Gpu
@@ -12,6 +13,7 @@ from stepsight.live.reading import Activity
 
 _METRICS = ("ANY_TENSOR_UTIL", "SM_UTIL", "DRAM_BW_UTIL", "PCIE_RX_PER_SEC", "PCIE_TX_PER_SEC")
 _GB_PER_MIB = 2**20 / 1e9
+_REFRESH_S = 0.1  # NVML asks for more than this between two samples.
 
 
 class Place(NamedTuple):
@@ -38,9 +40,17 @@ def gpm_support() -> dict[str, bool]:
     if (nvml := load()) is not None:
         with suppress(nvml.NVMLError):
             nvml.nvmlInit()
-            cards = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-            return {nvml.nvmlDeviceGetName(card): has_gpm(nvml, card) for card in cards}
+            return {nvml.nvmlDeviceGetName(card): has_gpm(nvml, card) for card in usable_cards(nvml)}
     return {}
+
+
+def usable_cards(nvml: Any) -> list[Any]:
+    """NVML's count includes GPUs that this process may not open, and those that have fallen off the bus."""
+    cards = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with suppress(nvml.NVMLError):
+            cards.append(nvml.nvmlDeviceGetHandleByIndex(index))
+    return cards
 
 
 def has_gpm(nvml: Any, card: Any) -> bool:
@@ -82,6 +92,7 @@ class GpmSource:
         except nvml.NVMLError:
             self.close()
             raise
+        self._sampled_at = monotonic()
 
     def poll(self) -> None:
         """The clock moves with the load and the power limit, and has no counter."""
@@ -90,6 +101,8 @@ class GpmSource:
                 clocks.append(self._nvml.nvmlDeviceGetClockInfo(place.card, self._nvml.NVML_CLOCK_SM))
 
     def take(self) -> dict[str, Activity]:
+        if monotonic() - self._sampled_at <= _REFRESH_S:
+            return {}
         found = {}
         for index, place in enumerate(self._places):
             before, now = self._samples[index]
@@ -99,6 +112,7 @@ class GpmSource:
             rx, tx = (None if mib is None else mib * _GB_PER_MIB for mib in pcie)
             estimate = place.gpu.estimate_tflops(tensor, fmean(clocks) if clocks else None)
             found[place.label] = Activity(tensor, sm, dram, rx, tx, estimate)
+        self._sampled_at = monotonic()
         return found
 
     def close(self) -> None:

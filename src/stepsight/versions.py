@@ -1,0 +1,25 @@
+"""The oldest versions that stepsight supports. docs/versions.md gives the reasons."""
+
+from __future__ import annotations
+
+import re
+
+OLDEST = {
+    "lightning": "2.3",
+    "pytorch-lightning": "2.3",
+    "wandb": "0.19.10",
+    "nsys": "2025.1",
+    "ncu": "2025.1",
+}
+
+
+def too_old(name: str, version: str) -> str | None:
+    """A sentence that says so, or None. A version that can't be read counts as new enough."""
+    if (found := _numbers(version)) and found < _numbers(OLDEST[name]):
+        return f"{name} {version} is older than {OLDEST[name]}, the oldest that stepsight supports."
+    return None
+
+
+def _numbers(version: str) -> list[int]:
+    release = re.match(r"\d+(\.\d+)+", version)
+    return [int(part) for part in release[0].split(".")] if release else []
