@@ -46,6 +46,26 @@ def test_other_peoples_capture(name):
         check(summarize(stored(PUBLIC, name), whole=True), values)
 
 
+@pytest.mark.parametrize(
+    "file", [file for file in sorted(PUBLIC.glob("*/*")) if file.parent.name != "dcgm"], ids=lambda file: file.name
+)
+def test_every_public_capture_is_sound_by_its_steps_or_refused_for_cause(file):
+    if file.name.startswith("failed") or "no-kernels" in file.name:
+        with pytest.raises(StepsightError, match=r"ERR_NVGPUCTRPERM|no kernel was recorded"):
+            summarize(file)
+        return
+    summary = summarize(file)
+    rows, gpu, tensor = summary.kernel_rows, summary.gpu, summary.tensor
+    assert sum(row.count for row in rows) == gpu.kernel_count > 0
+    assert gpu.kernel_ms is None or sum(row.ms or 0 for row in rows) == pytest.approx(gpu.kernel_ms, rel=1e-3)
+    shares = (gpu.busy_pct, tensor.kernel_time_pct, tensor.active_pct, summary.copies.overhead_pct)
+    assert all(0 <= share <= 100 for share in shares if share is not None)
+    if summary.window_ms is not None:
+        assert sum(summary.to_dict()["breakdown"].values()) == pytest.approx(summary.window_ms, rel=1e-3)
+        assert sum(finding.lost_ms for finding in summary.findings) <= summary.window_ms
+    assert len(summary.to_html().encode()) < 2e6
+
+
 def test_backward_gets_the_kernels_of_autograds_thread():
     assert round(summarize(DATA / "gpt-bf16.sqlite.xz").phases["backward"].gpu_ms, 1) == 40.5
 

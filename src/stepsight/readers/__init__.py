@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import gzip
-import lzma
 import re
-import tempfile
-import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 from stepsight.errors import StepsightError
+from stepsight.readers import packed
 from stepsight.readers.ncu.export import read_csv
 from stepsight.readers.ncu.launches import Counters
 from stepsight.readers.ncu.log import MESSAGE
@@ -19,33 +17,34 @@ from stepsight.readers.tables import Capture
 from stepsight.readers.torch_trace import read_trace
 from stepsight.summary import Summary
 
-MAX_UNPACKED_BYTES = 8 * 2**30
 _MAX_SUMMARY_BYTES = 64 * 2**20
 _ZSTD = b"\x28\xb5\x2f\xfd"
 # ncu's CSV can follow a program's log, whose lines may open with a bracket or be JSON themselves.
 _ONE_JSON_DOCUMENT = re.compile(r'(?!\s*\{.*\}\s*\n\s*\S)\s*(\[\s*)?\{\s*"')
 _KINDS = "Give an .nsys-rep, an nsys .sqlite export, an .ncu-rep, or in UTF-8 an ncu CSV or a torch.profiler trace."
+_GROWING = "If the profiler is still writing it, wait for it to finish."
+# What people give by mistake, by how it begins.
+_OTHER_KINDS = {
+    rb"(?s)PK\x03\x04|.{257}ustar|7z\xbc\xaf|Rar!": "it is an archive. Unpack it, and give the capture inside.",
+    rb"\x28\xb5\x2f\xfd|BZh\d|\x04\x22\x4d\x18": "it is packed with zstd, bzip2 or lz4. Unpack it first.",
+    rb"\x1f\x8b|\xfd7zXZ": "it is compressed twice. Unpack it once.",
+    rb"version https://git-lfs": "it is a Git LFS pointer. Fetch the capture with `git lfs pull`.",
+    rb"(?i)\s*<(!doctype|html)": "it is a web page. Give the capture itself, or the summary.json beside a report.",
+    rb"\0{100}": f"it begins with zeros, as an unfinished nsys export does. {_GROWING} Else make it again.",
+}
 
 
 def read(path: Path) -> Capture | Counters | Summary:
     if path.exists() and not path.is_file():
         raise StepsightError(f"this is neither a regular file nor a window's folder. {_KINDS}")
-    head = _head(path)
-    if not head.startswith((b"\x1f\x8b", b"\xfd7zXZ")):
-        return _read_plain(path)
-    with tempfile.TemporaryDirectory(prefix="stepsight-") as folder:
-        unpacked = Path(folder, "capture")
-        try:
-            with (gzip.open if head[0] == 0x1F else lzma.open)(path, "rb") as source, unpacked.open("wb") as target:
-                while chunk := source.read(2**24):
-                    target.write(chunk)
-                    if target.tell() > MAX_UNPACKED_BYTES:
-                        raise StepsightError(
-                            f"it unpacks to over {MAX_UNPACKED_BYTES / 2**30:g} GiB. Capture fewer steps."
-                        )
-        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
-            raise StepsightError(f"the compressed file is cut short or damaged ({error}). Copy it again.") from None
-        return _read_plain(unpacked)
+    size = path.stat().st_size
+    with packed.unpacked(path) if _head(path).startswith(packed.MAGIC) else nullcontext(path) as plain:
+        content = _read_plain(plain)
+    if isinstance(content, Capture | Counters) and path.stat().st_size != size:
+        if isinstance(content, Capture):
+            raise StepsightError(f"the file changed while it was read. {_GROWING}")
+        content.notes.append("The file was still growing, so later launches are missing.")  # ncu only appends.
+    return content
 
 
 def _head(path: Path) -> bytes:
@@ -56,7 +55,7 @@ def _head(path: Path) -> bytes:
 def _read_plain(path: Path) -> Capture | Counters | Summary:
     head = _head(path)
     if not head:
-        raise StepsightError("the file is empty. If the profiler is still writing it, wait for it to finish.")
+        raise StepsightError(f"the file is empty. {_GROWING}")
     if head.startswith(b"SQLite format 3"):
         return read_export(path)
     if head.startswith(b"NVIDIA Tegra Profiler Report"):
@@ -65,6 +64,8 @@ def _read_plain(path: Path) -> Capture | Counters | Summary:
         return read_ncu_report(path)
     if path.suffix == ".qdstrm":
         raise StepsightError("nsys did not finish this report. Convert it with `nsys import`, which needs libdw.")
+    if cause := next((cause for start, cause in _OTHER_KINDS.items() if re.match(start, head)), None):
+        raise StepsightError(cause)
     text = head.decode("utf-8-sig", errors="replace")
     if (not _ONE_JSON_DOCUMENT.match(text) or MESSAGE.search(text)) and "\0" not in text and (found := read_csv(path)):
         return found

@@ -12,13 +12,16 @@ import pandas as pd
 
 from stepsight import markers
 from stepsight.errors import StepsightError
+from stepsight.messages import say
 from stepsight.readers import tables
 from stepsight.readers.database import Database
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
 from stepsight.tools import find_tool, gist, run_tool
 
 EXPORT_TIMEOUT_S = 3600
+_SLOW_REPORT_BYTES = 20e6
 
+_SCHEMA = 3  # NVIDIA raises the major version when old queries may break.
 _CUPTI = "CUPTI_ACTIVITY_KIND_"
 _THREAD_BITS = 2**24 - 1  # Of a globalTid. The rest is the process.
 _CALL_COLUMNS = {
@@ -57,6 +60,8 @@ def read_report(path: Path) -> Capture:
     with tempfile.TemporaryDirectory(prefix="stepsight-") as folder:
         report, export = Path(folder, "report.nsys-rep"), Path(folder, "report.sqlite")
         report.symlink_to(path.resolve())  # nsys goes by the file's extension.
+        if (size := path.stat().st_size) > _SLOW_REPORT_BYTES:
+            say(f"exporting {size / 1e6:.0f} MB with nsys")
         export_report(report, export)
         return read_export(export)
 
@@ -76,12 +81,18 @@ def export_report(report: Path, export: Path) -> None:
 
 
 def read_export(path: Path) -> Capture:
+    for log in (Path(f"{path.resolve()}-{kind}") for kind in ("wal", "journal")):
+        if log.is_file() and log.stat().st_size:
+            raise StepsightError(
+                f"a program is writing to it, or was interrupted: {log.name} holds changes. Close that program, or "
+                "make the export again with `nsys export --type sqlite`."
+            )
     try:
         return _Export(Database(path)).capture()
-    except (sqlite3.Error, ValueError, TypeError) as error:
+    except (sqlite3.Error, ValueError, TypeError, OverflowError) as error:
         raise StepsightError(
             f"the export is cut short, damaged or of an unknown layout ({error}). "
-            "Make it again with `nsys export --type sqlite`."
+            "Make it again with `nsys export --type sqlite`, or upgrade stepsight if that nsys is newer."
         ) from None
 
 
@@ -91,7 +102,11 @@ class _Export:
             raise StepsightError("this database is not an nsys export. Make one with `nsys export --type sqlite`.")
         self._db, self._rows = db, db.rows
         self._strings = dict(self._rows("StringIds", "id, cast(value as text)", "value is not null"))
-        self._notes: list[str] = []
+        # `--ts-normalize` gives times since 1970, which a float can't hold to the nanosecond.
+        timed, large = (_CUPTI + "RUNTIME", _CUPTI + "KERNEL", "NVTX_EVENTS"), f"rowid = 1 and start > {2**53}"
+        self._origin = min((int(start) for name in timed for (start,) in self._rows(name, "start", large)), default=0)
+        versions = self._rows("META_DATA_EXPORT", "cast({value} as integer)", "{name} = 'EXPORT_SCHEMA_VERSION_MAJOR'")
+        self._notes = [tables.NEWER_SCHEMA.format(major, _SCHEMA) for (major,) in versions if major > _SCHEMA]
 
     def capture(self) -> Capture:
         calls = self._calls()
@@ -118,7 +133,14 @@ class _Export:
 
     def _table(self, name: str, columns: dict[str, str], where: str = "1") -> pd.DataFrame:
         values = self._db.integers(name, list(columns.values()), where)
-        return pd.DataFrame(dict(zip(columns, values, strict=True)), copy=False)
+        return self._from_origin(pd.DataFrame(dict(zip(columns, values, strict=True)), copy=False))
+
+    def _from_origin(self, rows: pd.DataFrame) -> pd.DataFrame:
+        for name in {"start", "end"}.intersection(rows):
+            tables.check_times(rows[name].to_numpy())
+            if self._origin:
+                rows[name] -= self._origin
+        return rows
 
     def _calls(self) -> pd.DataFrame:
         calls = self._table(_CUPTI + "RUNTIME", _CALL_COLUMNS)
@@ -177,7 +199,7 @@ class _Export:
                 rows.append((start, end, process, name, number, own, thread))
         if unfinished:
             self._notes.append("NVTX ranges that were still open when recording stopped are left out.")
-        return table(rows, tables.RANGES)
+        return self._from_origin(table(rows, tables.RANGES))
 
     def _samples(self) -> pd.DataFrame:
         metrics = self._rows("TARGET_INFO_GPU_METRICS", "typeId, metricId", "metricName like 'Tensor Active%'")

@@ -11,8 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepsight.errors import StepsightError
+
 UNKNOWN = -1  # In a column of counts or ids.
 BEFORE_CAPTURE = -(2**62)  # The launch time of work that was queued before recording began.
+MAX_TIME_NS = 2**62 - 1  # Over a century. Sums of two times still fit in 64 bits.
+NEWER_SCHEMA = (
+    "The file's schema is version {}, and this stepsight knows {}. Whatever has moved since is missing from the "
+    "figures: upgrade stepsight."
+)
 
 LAUNCH_CALL = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
 # Calls in which the host waits for the GPU, and calls in which it may: a copy of pageable memory blocks.
@@ -70,6 +77,11 @@ class Capture:
     @property
     def work(self) -> list[pd.DataFrame]:
         return [self.kernels, self.copies, self.memsets, self.graphs]
+
+
+def check_times(nanoseconds: NDArray[Any]) -> None:
+    if len(nanoseconds) and (nanoseconds.min() < -MAX_TIME_NS or nanoseconds.max() > MAX_TIME_NS):
+        raise StepsightError("it has times that are over a century apart, so it is damaged. Record it again.")
 
 
 def table(rows: Iterable[Sequence[Any]], columns: Mapping[str, str]) -> pd.DataFrame:

@@ -87,6 +87,7 @@ class _Trace(Struct, rename="camel"):
     trace_events: list[Raw]
     device_properties: list[_Properties] = []
     distributed_info: _Distributed = field(default_factory=_Distributed)
+    schema_version: int = 1
     stepsight_tool: str = "torch"
     log: RangeLog | None = field(default=None, name=markers.LOG_KEY)
     sites: Sites | None = field(default=None, name="stepsightSites")
@@ -103,7 +104,9 @@ def read_trace(path: Path) -> Capture:
         raise StepsightError(
             f"this JSON is not a torch.profiler trace ({error}). Give a file from export_chrome_trace()."
         ) from None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except RecursionError:
+        raise StepsightError("this JSON nests hundreds of levels deep, so it is not a torch.profiler trace.") from None
+    except (ValueError, msgspec.DecodeError) as error:
         raise StepsightError(
             f"the trace is cut short or damaged ({error}). Wait until it is fully written, or record it again."
         ) from None
@@ -137,6 +140,8 @@ def _column(rows: Sequence[Struct], name: str, dtype: Any = np.int64) -> NDArray
 def _timed(events: list[_Event], origin: float) -> pd.DataFrame:
     """A trace is of one process: `pid` names a row of the viewer, such as a GPU."""
     since, lasting = _column(events, "ts", float) - origin, _column(events, "dur", float)
+    with np.errstate(over="ignore"):
+        tables.check_times((since + lasting) * 1000)
     start = (since * 1000).round().astype(np.int64)
     return pd.DataFrame({"start": start, "end": start + (lasting * 1000).round().astype(np.int64), "process": 0})
 
@@ -185,7 +190,7 @@ def _capture(trace: _Trace) -> Capture:
         launch_times.added_to(_work(kind, events[kind], origin)) for kind in ("kernel", "copy", "memset", "graph")
     )
     spans = list(zip(events["range"], _timed(events["range"], origin).itertuples(index=False), strict=True))
-    notes = []
+    notes = [tables.NEWER_SCHEMA.format(trace.schema_version, 1)] * (trace.schema_version > 1)
     if trace.log is None:
         marked = any(event.name.startswith(markers.LABEL_PREFIX) for event in events["range"])
         named = ((*span, *name, _thread(e.tid)) for e, span in spans if (name := _range_name(e.name, marked)))

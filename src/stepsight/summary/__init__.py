@@ -99,7 +99,7 @@ class Summary(Struct, kw_only=True):
                     f"{SCHEMA_VERSION}. Upgrade stepsight."
                 )
             return msgspec.convert(stored, cls)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise StepsightError(f"the summary is damaged ({error}). Summarize the capture again.") from None
 
     @property
