@@ -57,6 +57,9 @@ def test_baseline_steps_are_warm_unprofiled_and_in_whole_cycles():
         for window in every_window:
             steps = schedule.baseline(window, first)
             assert steps.stop == window.start
+            assert all(
+                schedule.calm(step).stop <= steps.start for step in range(max(window.start - 40, 0), window.stop)
+            )
             assert all(step > first and not any(step in other for other in every_window) for step in steps)
             assert len(steps) < schedule.count or len(steps) % schedule.count == 0
     assert Schedule(20, 5).baseline(range(20, 25), 0) == range(10, 20)

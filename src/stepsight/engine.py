@@ -28,6 +28,7 @@ from stepsight.window import Schedule
 
 MAX_PAUSE_S = 30
 _PACE_BLOCK = 5
+_UNMARKED: ranges.Range = (None, None)
 
 _P = ParamSpec("_P")
 
@@ -83,6 +84,8 @@ class Engine:
         self._baseline_ms: float | None = None
 
         self.next_number = 0
+        self.marking = False  # Whether anything records this step's ranges. If not, its phases can go unsaid.
+        self._tool_listens = False
         self.phase: str | None = None
         self._step: ranges.Range | None = None
         self._phase: ranges.Range | None = None
@@ -90,6 +93,7 @@ class Engine:
         self._first_number: int | None = None
         self._recording: Recording | None = None
         self._tried: range | None = None  # The latest window, recorded or not.
+        self._calm = range(0)  # Steps in which the schedule asks for nothing.
         self._owes_explanation = skip is not None
 
     @property
@@ -111,10 +115,12 @@ class Engine:
         self._position = (number, number if global_step is None else global_step)
         if self._pid is None:
             self._begin_run(number)
-        self._end_job_if_done()
-        if self._team.records or not self._rank:
+        if self._settings.stop_after_window:
+            self._end_job_if_done()
+        if not self._rank or self._team.records:
             self._follow_schedule(*self._position)
-        self._step = ranges.begin(markers.STEP, number)
+        self.marking = self._tool_listens or ranges.recorder is not None
+        self._step = ranges.begin(markers.STEP, number) if self.marking else _UNMARKED
 
     @_harmless
     def set_phase(self, name: str | None) -> None:
@@ -122,7 +128,7 @@ class Engine:
         if self._step is not None and name != self.phase:
             previous, self._phase, self.phase = self._phase, None, name
             ranges.end(previous)
-            if name is not None:
+            if name is not None and self.marking:
                 self._phase = ranges.begin(name)
 
     @_harmless
@@ -143,7 +149,8 @@ class Engine:
         self._end_ranges()
         if last:
             self._stop_recording()
-        self._end_job_if_done()
+        if self._settings.stop_after_window:
+            self._end_job_if_done()
 
     @_harmless
     def drop_step(self, ran: bool) -> None:
@@ -207,16 +214,16 @@ class Engine:
             advise_on_tool(self._settings.tool, self.warner)
             self.triggers.listen(self.warner)
         self._live.start(self._rank)
+        self._tool_listens = ranges.attached_domain() is not None
 
     def _end_job_if_done(self) -> None:
         """Every rank ends at the same step, so that none waits in a collective."""
-        if self._settings.stop_after_window:
-            window = self._schedule.upcoming(self._first_number or 0)
-            if window is None or self.next_number >= window.stop:
-                with self.warner.attempt("finish the window"):
-                    device.synchronize()
-                self.close()
-                end_job(self._rank or 0)
+        window = self._schedule.upcoming(self._first_number or 0)
+        if window is None or self.next_number >= window.stop:
+            with self.warner.attempt("finish the window"):
+                device.synchronize()
+            self.close()
+            end_job(self._rank or 0)
 
     def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
         if self._pid == os.getpid():
@@ -233,7 +240,9 @@ class Engine:
         if self.results.pending or self._live.readings:
             self._deliver()
         self.triggers.look()
-        window = self._schedule.upcoming(number)
+        if number in self._calm and self.triggers.reason is None:
+            return
+        window, self._calm = self._schedule.upcoming(number), self._schedule.calm(number)
         asked = range(number, number + self._settings.count)
         if reason := self._take_trigger(asked, window):
             self._tried = self._schedule.upcoming(asked.stop - 1)  # It takes the place of one that it overlaps.
@@ -307,8 +316,9 @@ class Engine:
     def _end_ranges(self) -> None:
         phase, step = self._phase, self._step
         self._phase = self._step = self.phase = None
-        ranges.end(phase)
-        ranges.end(step)
+        if step is not _UNMARKED:
+            ranges.end(phase)
+            ranges.end(step)
 
     def _stop_recording(self, why: str = "a step was cut short") -> None:
         recording, self._recording = self._recording, None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_validation": None}
 
-    @property
+    @cached_property  # Lightning reads it for every hook.
     def state_key(self) -> str:
         # To one package the other's `state_dict` looks like an override, and such callbacks need distinct keys.
         return f"{type(self).__qualname__}[{self._settings.skip}+{self._settings.count}]"

@@ -24,6 +24,7 @@ _STAGES = {
     "predict": ("predict_next", "predict_step", "predict"),
 }
 _MODULE = "[LightningModule]"
+_MOST_ACTIONS = 1000
 
 _Handlers = dict[str, tuple[str | tuple[str, ...], Callable[[], None]]]
 
@@ -43,17 +44,37 @@ class _Tap(Tap):
         if action_name.endswith(self._names):
             (self._handle_uncompiled if torch.compiler.is_compiling() else self._handle)(action_name)
 
-    def _handle(self, action: str) -> None:
+    def _handle(self, action: str) -> bool:
         entry = self._handlers.get(action.rpartition(".")[2])
-        if entry is not None and action.startswith(entry[0]):
-            try:
-                entry[1]()
-            except Exception as error:
-                self._warner.failed("follow Lightning's loop", error)
+        if entry is None or not action.startswith(entry[0]):
+            return False
+        try:
+            entry[1]()
+        except Exception as error:
+            self._warner.failed("follow Lightning's loop", error)
+        return True
+
+
+class _QuickTap(_Tap, dict[str, None]):
+    """For the default profiler, which does nothing. A step has dozens of actions, and few of them matter.
+
+    It remembers the others as its keys, so that calling it with one runs no Python at all.
+    """
+
+    __call__ = dict.__getitem__  # type: ignore[assignment]
+
+    def __missing__(self, action_name: str) -> None:
+        handled = action_name.endswith(self._names) and self._handle(action_name)
+        if not handled and len(self) < _MOST_ACTIONS:
+            self[action_name] = None
+
+    def follow(self, names: tuple[str, ...]) -> None:
+        self._names = names
+        self.clear()
 
 
 class LightningSteps:
-    def __init__(self, trainer: Any, stage: str, engine: Engine, callback: object) -> None:
+    def __init__(self, trainer: Any, stage: str, engine: Engine, callback: Any) -> None:
         self._trainer, self._stage, self._engine, self._callback = trainer, stage, engine, callback
         self._batch = "none"  # Then "running" from the batch's start hook, and "done" from its end hook.
         self._optimizing = False
@@ -77,10 +98,20 @@ class LightningSteps:
             "optimizer_step": ((_MODULE, "optimizer_step"), self._after_optimizer),
             f"on_{word}_batch_end": (_MODULE, self._after_batch),
         }
-        self._taps = [
-            _Tap(trainer.profiler, "start", starts, engine.warner),
-            _Tap(trainer.profiler, "stop", stops, engine.warner),
-        ]
+        profiler = trainer.profiler
+        does_nothing = type(profiler).__name__ == "PassThroughProfiler" and not vars(profiler).keys() & {
+            "start",
+            "stop",
+        }
+        # Under manual optimization torch.compile traces the taps, and one that changed would make it compile again.
+        tap = _QuickTap if does_nothing and trainer.lightning_module.automatic_optimization else _Tap
+        self._taps = [tap(profiler, "start", starts, engine.warner), tap(profiler, "stop", stops, engine.warner)]
+        self._phases_too = True
+        self._for_phases = tuple(starts), tuple(stops)
+        self._for_steps = (
+            (fetch, f"{callback.state_key}.on_{word}_batch_start", "on_predict_epoch_end"),
+            (f"on_{word}_batch_end",),
+        )
 
     def pause(self) -> None:
         """A step that is still open was skipped by a hook that returned -1, or was a fetch that found no batch."""
@@ -103,6 +134,11 @@ class LightningSteps:
         # global_step stands still under accumulation. This count of batches doesn't, and it survives a resume.
         number = loop.batch_progress.total.ready - already_counted if self._stage == "fit" else None
         self._engine.begin_step(number, global_step=loop._batches_that_stepped)
+        if self._phases_too != self._engine.marking:
+            self._phases_too = self._engine.marking
+            for tap, names in zip(self._taps, self._for_phases if self._phases_too else self._for_steps, strict=True):
+                if isinstance(tap, _QuickTap):
+                    tap.follow(names)
 
     def _end_finished_step(self) -> None:
         if self._batch == "done":
@@ -111,7 +147,8 @@ class LightningSteps:
 
     def _before_fetch(self) -> None:
         self._begin_step()
-        self._enter("data")
+        if self._phases_too:
+            self._enter("data")
 
     def _before_batch(self) -> None:
         if not self._engine.in_step or self._batch == "done":

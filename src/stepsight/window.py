@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
 _BASELINE_STEPS = 10
@@ -26,6 +27,11 @@ class Schedule:
                 return None
             start += ((step - start - self.count) // self.every + 1) * self.every
         return range(start, start + self.count)
+
+    def calm(self, step: int) -> range:
+        """The steps from this one on that can be in neither a window nor its baseline."""
+        window = self.upcoming(step)
+        return range(step, sys.maxsize if window is None else window.start - _BASELINE_STEPS - self.count)
 
     def baseline(self, window: range, first_step: int) -> range:
         """The steps just before a window, in a run that began at `first_step`.
