@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import threading
@@ -44,7 +45,7 @@ class SigtermGuard:
         if os.getpid() != self._pid:  # A forked child has inherited the handler.
             _terminate()
         elif self._deadline is None:  # Schedulers and `timeout` send the signal more than once.
-            self._deadline = threading.Timer(GRACE_S, os.kill, (self._pid, signal.SIGKILL))
+            self._deadline = threading.Timer(GRACE_S, _terminate_from_a_thread)
             self._deadline.daemon = True
             self._deadline.start()
             self.received = True
@@ -54,6 +55,12 @@ class SigtermGuard:
 
 def _terminate() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _terminate_from_a_thread() -> None:
+    """Python lets only the main thread change a handler, and that one is stuck."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, None)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
