@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import shlex
-import signal
 import subprocess
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,15 @@ import msgspec
 from msgspec import Struct
 
 from stepsight.capture.backend import Recorded
-from stepsight.errors import StepsightError
+from stepsight.capture.keeping import remove_fragments, remove_if_empty
+from stepsight.errors import StepsightError, describe
 from stepsight.messages import Warner, say
 from stepsight.rank_folders import ANALYSING, HURRY
 from stepsight.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings, launch_details
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
-from stepsight.tools import helper_environment, start_helper
+from stepsight.tools import helper_environment, kill_group, start_helper, tool_environment
 from stepsight.trackers import Tracker
+from stepsight.watchdog import WATCHED, Watchdog
 
 ANALYSIS_TIMEOUT_S = 180
 HURRIED_WAIT_S = 20  # For the analysis, when the job has been told to stop.
@@ -44,38 +44,57 @@ class _Task:
     """A process that leaves a summary in `folder`."""
 
     is_part = False  # Of a window of several ranks. Only the merged summary is shown and logged.
+    late = False
     _writer: subprocess.Popen[bytes] | None = None
 
-    def __init__(self, source: Path, folder: Path, module: str, *arguments: str, **options: Any) -> None:
+    def __init__(
+        self, source: Path, folder: Path, module: str, *arguments: str, env: dict[str, str], stdin: Any
+    ) -> None:
         """`source` is what `stepsight summarize` would take to do the same."""
         self._source, self.folder = source, folder
         self.deadline = time.monotonic() + ANALYSIS_TIMEOUT_S
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes it
-        self.worker = start_helper(module, *arguments, cwd=folder, stderr=self._errors, **options)
+        try:
+            with ExitStack() as undo:
+                self._errors = undo.enter_context(tempfile.TemporaryFile())
+                # The time limit has to hold when the job is busy, or gone.
+                self._watchdog = watchdog = Watchdog(tool_environment(), ANALYSIS_TIMEOUT_S)
+                undo.callback(watchdog.finish)
+                env = env | dict.fromkeys((WATCHED, "TMPDIR"), str(watchdog.folder))
+                streams = {"stdin": stdin, "stdout": watchdog.leash, "stderr": self._errors}
+                with watchdog.leash:
+                    self.worker = start_helper(module, *arguments, cwd=watchdog.folder, env=env, **streams)
+                undo.pop_all()
+        except OSError as error:
+            raise StepsightError(f"The analysis could not start ({describe(error)}).{_retry_hint(source)}") from None
 
     def hurry(self) -> None:
         pass
 
     def result(self) -> Summary:
         """Call once the worker has ended or its deadline has passed."""
-        late = self.worker.poll() is None
-        for process in (self.worker, self._writer):
-            if process is not None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(0 if late else 5)
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
+        running = self.worker.poll() is None
+        kill_group(self.worker)
+        self._watchdog.finish()
+        self.late = running or self._watchdog.ran_out_of_time
+        if self._writer is not None and self._writer.poll() is None and self.late:
+            kill_group(self._writer)
         with self._errors as errors:
             errors.seek(0)
             complaint = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         for sign in (ANALYSING, HURRY):
-            (self.folder / sign).unlink(missing_ok=True)
+            with suppress(OSError):
+                (self.folder / sign).unlink()
         if (self.folder / SUMMARY_FILE).exists():
             return Summary.load(self.folder / SUMMARY_FILE)
-        ending = f"took over {ANALYSIS_TIMEOUT_S} s" if late else f"ended with status {self.worker.returncode}"
-        again = f" To try again: stepsight summarize {shlex.quote(str(self._source))}" * self._source.exists()
-        raise StepsightError((complaint or f"The analysis {ending}.") + again)
+        remove_fragments(self.folder)
+        if self._writer is None:  # Or else the launcher tries again.
+            remove_if_empty(self.folder)
+        ending = f"took over {ANALYSIS_TIMEOUT_S} s" if self.late else f"ended with status {self.worker.returncode}"
+        raise StepsightError((complaint or f"The analysis {ending}.") + _retry_hint(self._source))
+
+
+def _retry_hint(source: Path) -> str:
+    return f" To try again: stepsight summarize {shlex.quote(str(source))}" * source.exists()
 
 
 class _Analysis(_Task):
@@ -87,12 +106,16 @@ class _Analysis(_Task):
             env["STEPSIGHT_NSYS"] = recorded.nsys
         env[STEPS_VARIABLE] = json.dumps(recorded.steps)
         written = recorded.writer and recorded.writer.stdout
+        arguments = [str(recorded.raw or file), str(file), *recorded.notes]
         if is_part:
             file.with_name(ANALYSING).touch()
-        arguments = [str(recorded.raw or file), str(file), *recorded.notes]
-        super().__init__(
-            file, file.parent, "stepsight.worker", *arguments, env=env, stdin=written or subprocess.DEVNULL
-        )
+        try:
+            super().__init__(
+                file, file.parent, "stepsight.worker", *arguments, env=env, stdin=written or subprocess.DEVNULL
+            )
+        except StepsightError:
+            file.with_name(ANALYSING).unlink(missing_ok=True)
+            raise
         if written:
             written.close()
 
@@ -131,6 +154,7 @@ class Results:
         self._warner = warner
         self._rank_wait_s = settings.rank_wait_s
         self._absent: list[int] = []
+        self._stuck = False  # Whether the latest analysis ran out of time.
 
     def submit(self, recorded: Recorded, is_part: bool = False) -> None:
         """`is_part` says that rank zero will merge this window with the other ranks'."""
@@ -148,9 +172,11 @@ class Results:
             task.hurry()
 
     def _make_room(self) -> None:
+        """Workers that hang hold up the job once, and not at every few windows."""
         while len(self.pending) >= MAX_WORKERS:
             self.pending[0].hurry()
-            self._deliver_next(ANALYSIS_TIMEOUT_S)
+            if not self._deliver_next(0 if self._stuck else ANALYSIS_TIMEOUT_S) and self._stuck:
+                raise StepsightError("earlier analyses are stuck, so this window's capture is left as it is.")
 
     def deliver(self, patience_s: float = 0) -> bool:
         """Show and log the finished windows, in order, and say whether there were any."""
@@ -168,7 +194,10 @@ class Results:
             return False
         self.pending.popleft()
         with self._warner.attempt("summarize a window"):
-            summary, folder = analysis.result(), analysis.folder
+            try:
+                summary, folder = analysis.result(), analysis.folder
+            finally:
+                self._stuck = analysis.late
             if analysis.is_part:
                 return True
             if isinstance(analysis, _Merge) and summary.ranks:

@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.errors import StepsightError
+from stepsight.watchdog import WATCHED
 
 # nsys copies its own environment into a report. Whole names only: a prefix would let NCCL_MY_TOKEN through.
 ALLOWED_VARIABLES = (
@@ -26,6 +28,7 @@ ALLOWED_VARIABLES = (
     "PATH",
     "TMPDIR",
     "USER",
+    WATCHED,
 )
 
 INSTALL_HINTS = {
@@ -85,7 +88,7 @@ def helper_environment() -> dict[str, str]:
 def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     """Run one of stepsight's modules beside the job, at a low priority. Ctrl-C is for the job, and doesn't reach it."""
     command = [sys.executable, "-W", "ignore", "-m", module, *arguments]
-    helper = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True, **options)
+    helper = subprocess.Popen(command, start_new_session=True, **{"stdout": subprocess.DEVNULL, **options})
     with suppress(AttributeError, OSError):
         os.setpriority(os.PRIO_PROCESS, helper.pid, 10)
     return helper
@@ -94,7 +97,7 @@ def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Pop
 def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     """Run a short command. Both of its streams come back in `stdout`."""
     try:
-        return subprocess.run(
+        tool = subprocess.Popen(
             command,
             env=tool_environment() if env is None else env,
             stdin=subprocess.DEVNULL,
@@ -102,13 +105,27 @@ def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            timeout=timeout,
             start_new_session=True,
         )
-    except subprocess.TimeoutExpired:
-        raise StepsightError(f"{command[0]} did not answer within {timeout:g} s.") from None
     except OSError as error:
         raise StepsightError(f"{command[0]} could not be run: {error.strerror}.") from None
+    with tool:
+        try:
+            said = tool.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired:
+            raise StepsightError(f"{command[0]} did not answer within {timeout:g} s.") from None
+        finally:
+            kill_group(tool)
+    return subprocess.CompletedProcess(command, tool.returncode, said)
+
+
+def kill_group(leader: subprocess.Popen[Any]) -> None:
+    """Unless it has ended. A tool is often a shell script around the real one."""
+    if leader.returncode is None:
+        with suppress(AttributeError, OSError):
+            os.killpg(leader.pid, signal.SIGKILL)
+        leader.kill()
+        leader.wait()
 
 
 def gist(output: str) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
+from stepsight.capture.keeping import remove_fragments, writing_to
 from stepsight.errors import StepsightError, describe
 from stepsight.markers import CUT_SHORT
 from stepsight.rank_folders import ANALYSING
@@ -40,7 +41,8 @@ def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
         with suppress(OSError):
             if removed := make_room(capture.parent, cap):
                 summary.notes.append(f"Older raw captures were removed to stay under max_disk_gb={cap:g}: {removed}.")
-    summary.save(capture.parent)
+    with writing_to(capture.parent):
+        summary.save(capture.parent)
 
 
 if __name__ == "__main__":
@@ -49,5 +51,6 @@ if __name__ == "__main__":
     except Exception as error:
         sys.exit(describe(error))
     finally:
+        remove_fragments(Path(sys.argv[2]).parent)
         with suppress(OSError):
             Path(sys.argv[2]).with_name(ANALYSING).unlink()

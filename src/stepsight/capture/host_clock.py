@@ -10,6 +10,7 @@ import msgspec
 
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.keeping import write_whole
 
 
 class HostClockBackend(Backend):
@@ -34,5 +35,6 @@ class HostClockBackend(Backend):
 
     def stop(self) -> Recorded:
         ranges.recorder = None
-        self._file.write_bytes(msgspec.json.encode({"stepsightTool": "host", "traceEvents": self._events}))
+        trace = msgspec.json.encode({"stepsightTool": "host", "traceEvents": self._events})
+        write_whole(self._file, lambda file: file.write_bytes(trace))
         return Recorded(self._file, [self._why])

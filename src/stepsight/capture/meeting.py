@@ -10,7 +10,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stepsight.capture.recording import new_folder, writing_to
+from stepsight.capture.keeping import writing_to
+from stepsight.capture.recording import new_folder
 from stepsight.rank_folders import rank_folder
 
 _CLAIMS = ".ranks"

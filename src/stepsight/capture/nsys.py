@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import time
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from stepsight.messages import Warner
 from stepsight.tools import COUNTERS_HINT, gist, nsys_path, run_tool
 
 START_TIMEOUT_S = 60
+ROOM_MIB = 200  # What nsys asks for. Its recorder crashes the job if the temporary folder's disk fills.
+_AGAIN_IF_KILLED = ("/bin/sh", "-c", '"$@"; test $? -le 128 || exec "$@"', "sh")  # Or nsys would record on and on.
 _SETTLE_S = 0.25  # `nsys start` can return before the recorder inside the job has been switched on.
 
 
@@ -55,7 +58,7 @@ class NsysSession:
         """
         Path(self.folder, "recording").unlink(missing_ok=True)
         writer = subprocess.Popen(
-            [*through, self.nsys, "stop", f"--session={self.name}"],
+            [*through, *_AGAIN_IF_KILLED, self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -64,6 +67,15 @@ class NsysSession:
             pass_fds=[] if turn is None else [turn.fileno()],
         )
         return replace(self.windows()[-1], writer=writer)
+
+    @property
+    def free_mib(self) -> int:
+        return shutil.disk_usage(self.folder).free >> 20
+
+    def check_room(self) -> None:
+        if (free := self.free_mib) < ROOM_MIB:
+            where = Path(self.folder).parent
+            raise StepsightError(f"nsys needs {ROOM_MIB} MiB in {where}, which has {free}. Set TMPDIR to another disk.")
 
     @property
     def recording(self) -> bool:
@@ -115,9 +127,13 @@ class NsysBackend(Backend):
         report = folder / "capture.nsys-rep"
         if NsysBackend._hung:
             raise StepsightError("nsys has stopped answering.")
+        self._session.check_room()
         NsysBackend._hung = True  # Stays so if a wait runs out, which then holds up no later window.
         if NsysBackend._last_writer is not None:  # A session records one window at a time.
-            NsysBackend._last_writer.wait(START_TIMEOUT_S)
+            try:
+                NsysBackend._last_writer.wait(START_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                raise StepsightError(f"nsys did not finish the last window within {START_TIMEOUT_S} s.") from None
         refusal = self._session.start(report, counters=True)
         failure = self._session.start(report, counters=False) if refusal else None
         NsysBackend._hung = False

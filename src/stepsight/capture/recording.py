@@ -6,14 +6,14 @@ import itertools
 import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.keeping import remove_fragments, remove_if_empty, writing_to
 from stepsight.errors import StepsightError
 
 ANOTHER_WINDOW = "another stepsight window is open in this process, so this one is skipped."
@@ -73,7 +73,7 @@ class Recording:
             self._settle()
         try:
             recorded = self.backend.stop()
-        except StepsightError:
+        except Exception:
             self._remove_empty_folder()
             raise
         finally:
@@ -81,6 +81,7 @@ class Recording:
         if recorded is None:
             self._remove_empty_folder()
             return None
+        remove_fragments(self._folder)
         if not self.has_steps:
             if recorded.writer is not None:
                 recorded.writer.communicate(timeout=60)
@@ -113,8 +114,8 @@ class Recording:
 
     def _remove_empty_folder(self) -> None:
         if self.backend.makes_file:
-            with suppress(OSError):
-                self._folder.rmdir()
+            remove_fragments(self._folder)
+            remove_if_empty(self._folder)
 
 
 def new_folder(parent: Path, *parts: object) -> Path:
@@ -127,11 +128,3 @@ def new_folder(parent: Path, *parts: object) -> Path:
                 folder.mkdir()
                 break
     return folder
-
-
-@contextmanager
-def writing_to(out_dir: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StepsightError(f"{out_dir} can't be written to: {error.strerror}. Choose another out_dir.") from None

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.external import tool_attached
+from stepsight.capture.keeping import writing_to
 from stepsight.capture.meeting import meet
-from stepsight.capture.recording import Recording, writing_to
+from stepsight.capture.recording import Recording
 from stepsight.messages import Warner
 from stepsight.rank_choice import RankChoice
 from stepsight.rank_folders import rank_folder

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -14,6 +15,7 @@ from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.call_sites import CallSites
+from stepsight.errors import StepsightError
 
 TRACE_FILE = "capture.pt.trace.json"
 SITES_KEY = "stepsightSites"
@@ -47,6 +49,17 @@ def before_other_profilers(give_way: Callable[[], None]) -> Callable[[], None]:
 
     session._prepare_trace = give_way_first
     return lambda: setattr(session, "_prepare_trace", prepare)
+
+
+def check_written(trace: Path) -> None:
+    """torch raises nothing when it can't write a trace, or the end of one."""
+    with suppress(FileNotFoundError):
+        with trace.open("rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - 256, 0))
+            if file.read().rstrip().endswith(b"}"):
+                return
+        trace.unlink()
+    raise StepsightError(f"torch could not write {trace}. Is the disk full?")
 
 
 class TorchBackend(Backend):
@@ -97,6 +110,7 @@ class TorchBackend(Backend):
                 self._profile.stop()
             self._profile.export_chrome_trace(str(self._file))
         del self._profile
+        check_written(self._file)
         late = self._gpu is None and bool(device.in_use())
         return Recorded(self._file, [LATE_CUDA] * late)
 

@@ -18,7 +18,7 @@ import msgspec
 from stepsight import markers
 from stepsight.capture import device, kineto, ranges
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.capture.torch_profiler import LATE_CUDA, TRACE_FILE, before_other_profilers
+from stepsight.capture.torch_profiler import LATE_CUDA, TRACE_FILE, before_other_profilers, check_written
 from stepsight.errors import StepsightError
 
 MAX_LOG_LINES = 500_000
@@ -67,6 +67,7 @@ class ThreadedTorchBackend(Backend):
             notes = self._answer()
         finally:
             self._unhook()
+        check_written(self._file)
         return Recorded(self._file, notes + [LATE_CUDA] * (not self._has_gpu and bool(device.in_use())))
 
     def _answer(self) -> list[str]:

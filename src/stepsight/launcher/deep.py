@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import signal
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -12,6 +11,7 @@ from stepsight.analysis import conclude
 from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.analysis.steps import find_scope
+from stepsight.capture.keeping import copy_report, remove_fragments
 from stepsight.capture.ncu import REPORT_FILE
 from stepsight.ending import ended_ranks
 from stepsight.errors import StepsightError, describe
@@ -76,6 +76,7 @@ def run_deep(request: Request, job: Job) -> int:
         with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("save the summary"):
             show(summary, folder)
             handover.log(summary, summary.save(folder), raw)
+        remove_fragments(folder)
         handover.close(first_code)
         return ending.code
     finally:
@@ -101,7 +102,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         if ran.measurement is None:
             raise StepsightError("the second run did not reach its window.")
         notes, _ = ran.measurement.outcome()
-        shutil.move(ran.measurement.report, folder / REPORT_FILE)
+        copy_report(ran.measurement.report, folder)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
         conclude(capture, scope, summary)
         summary.notes += notes

@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +24,8 @@ from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignor
 from stepsight.messages import say
 from stepsight.settings import LAUNCH_VARIABLE
 from stepsight.sockets import bound, is_own
+from stepsight.tools import tool_environment
+from stepsight.watchdog import WATCHED, Watchdog, guarding_job
 
 NO_WINDOW = (
     "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
@@ -33,6 +34,7 @@ NO_WINDOW = (
 END_WAIT_S = 60  # For a job that was told to end after its window: it may still be uploading.
 _STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
 _KILL_WAIT_S = 10
+_ORPHAN_WAIT_S = 10  # For the tools to end by themselves, once the launcher has been killed.
 
 
 class NotLaunched(StepsightError):
@@ -63,7 +65,8 @@ class Job:
         return replace(self.given(repeat=True), flags=self.flags | {"trackers": []}, variables=variables)
 
     def environment(self) -> dict[str, str]:
-        return {**os.environ, **self.variables, LAUNCH_VARIABLE: json.dumps({"flags": self.flags, **self.details})}
+        own = {name: value for name, value in os.environ.items() if name != WATCHED}
+        return {**own, **self.variables, LAUNCH_VARIABLE: json.dumps({"flags": self.flags, **self.details})}
 
     def shares_this_python(self) -> bool:
         python = self.program if Path(self.program).name.startswith("python") else shutil.which("python3") or ""
@@ -72,14 +75,20 @@ class Job:
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
+    """It goes after the block, with every tool that was started in the block, even if this process is killed."""
     try:
-        folder = tempfile.mkdtemp(prefix="stepsight-")
+        watchdog = Watchdog(tool_environment(), patience_s=_ORPHAN_WAIT_S)
     except OSError as error:
         raise NotLaunched(f"there is no temporary folder for the profiler: {error}.") from None
+    os.environ[WATCHED] = str(watchdog.folder)
+    processes.adopt_orphans(True)
     try:
-        yield Path(folder)
+        yield watchdog.folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        del os.environ[WATCHED]
+        watchdog.finish()
+        processes.reap()
+        processes.adopt_orphans(False)
 
 
 def supervisor_command(name: str) -> list[str]:
@@ -109,9 +118,11 @@ def start_tool(command: list[str], environment: dict[str, str], output: Path) ->
     block_scheduler_signals()
     try:
         with output.open("ab") as file:
-            return subprocess.Popen(
+            tool = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
             )
+        processes.keep_status(tool)
+        return tool
     except OSError as error:
         raise NotLaunched(f"{Path(command[0]).name} could not be started: {error}.") from None
     finally:
@@ -130,17 +141,16 @@ def await_supervisor(server: socket.socket, tool: subprocess.Popen[bytes], timeo
     return None
 
 
-def run_job(link: socket.socket, job: Job, tool: str, tool_environment: dict[str, str], **overrides: str) -> Ending:
+def run_job(link: socket.socket, job: Job, tool: str, given_to_tool: dict[str, str], **overrides: str) -> Ending:
     """`overrides` are variables that replace those which the tool gives its child."""
     order = {
         "program": job.program,
         "command": job.command,
         "files": job.files,
         "environment": job.environment(),
-        "folder": job.details["folder"],
         "ignored_signals": ignored_signals(),
         "tool": tool,
-        "tool_environment": tool_environment,
+        "tool_environment": given_to_tool,
         "overrides": overrides,
     }
     forwarder = Forwarder()
@@ -154,7 +164,8 @@ def run_job(link: socket.socket, job: Job, tool: str, tool_environment: dict[str
                 raise NotLaunched(f"the command could not be started under {tool}.") from None
             forwarder.send_to(pid)
             deadline = _EndDeadline(pid, Path(job.details["folder"]) if job.flags.get("stop_after_window") else None)
-            code = _wait_for_job(pid, replies, tool, deadline)
+            with guarding_job(job.details["folder"], pid):
+                code = _wait_for_job(pid, replies, tool, deadline)
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
         processes.wait_until(lambda: not processes.send(-pid, 0), _STRAGGLER_WAIT_S)
@@ -170,7 +181,8 @@ def run_bare(job: Job) -> Ending:
             job.command, executable=job.program, env=job.environment(), close_fds=False, start_new_session=True
         )
         forwarder.send_to(process.pid)
-        return Ending(process.wait(), forwarder.interrupted)
+        with guarding_job(job.details["folder"], process.pid):
+            return Ending(process.wait(), forwarder.interrupted)
     finally:
         forwarder.remove()
 

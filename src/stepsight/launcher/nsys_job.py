@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import secrets
+import shlex
 import signal
 import socket
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from stepsight.capture.backend import Recorded
 from stepsight.capture.external import tool_attached
-from stepsight.capture.nsys import START_TIMEOUT_S, NsysSession
+from stepsight.capture.keeping import remove_fragments, remove_if_empty
+from stepsight.capture.nsys import ROOM_MIB, START_TIMEOUT_S, NsysSession
 from stepsight.capture.team import NOT_CHOSEN
 from stepsight.errors import StepsightError
 from stepsight.launcher import processes
@@ -59,19 +64,22 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
     folder = job.details["folder"]
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
     session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
-    processes.adopt_orphans(True)
+    try:
+        session.check_room()
+    except StepsightError as error:
+        raise NotLaunched(str(error)) from None
     own: list[int] = []
     try:
         with _launch(session) as link:
             own = processes.with_argument(session.name)
-            ending = run_job(link, job.given(session=asdict(session)), "nsys", session.environment)
+            with _sparing_the_disk(session):
+                ending = run_job(link, job.given(session=asdict(session)), "nsys", session.environment)
             with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
                 _finish_windows(session)
             release(link)
             return ending, [window.file.parent for window in session.windows()]
     finally:
         _shut_down(session, own)
-        processes.adopt_orphans(False)
 
 
 def _launch(session: NsysSession) -> socket.socket:
@@ -85,24 +93,69 @@ def _launch(session: NsysSession) -> socket.socket:
     raise NotLaunched(f"nsys could not launch the job: {gist(log.read_text(errors='replace'))}")
 
 
+@contextmanager
+def _sparing_the_disk(session: NsysSession) -> Iterator[None]:
+    """Stop nsys before its disk fills. It may be recording with no window open, if an earlier stop hung."""
+    over, warner = threading.Event(), Warner()
+
+    def watch() -> None:
+        stopped_after = 0
+        while not over.wait(0.1):
+            with suppress(OSError, StepsightError):
+                if session.free_mib < ROOM_MIB // 2 and stopped_after < (windows := len(session.windows())):
+                    stopped_after, cut_short = windows, session.recording
+                    Path(session.folder, "recording").unlink(missing_ok=True)
+                    command = (session.nsys, "stop", f"--session={session.name}")
+                    run_tool(*command, timeout=START_TIMEOUT_S, env=session.environment)
+                    if cut_short:
+                        where = Path(session.folder).parent
+                        warner.warn(f"{where} is nearly full, so the window ends early. Set TMPDIR to another disk.")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
 def _finish_windows(session: NsysSession) -> None:
     windows = session.windows()
-    if not windows and not Path(session.folder, NOT_CHOSEN).exists():
-        say(f"warning: {NO_WINDOW}")
+    if not windows:
+        if not Path(session.folder, NOT_CHOSEN).exists():
+            say(f"warning: {NO_WINDOW}")
+        return
 
-    def workers() -> list[int]:
-        return [pid for window in windows[-MAX_WORKERS:] for pid in processes.with_argument(str(window.file))]
+    def at_work() -> list[int]:
+        """The job's workers, and the `nsys stop` whose worker has died."""
+        texts = [f"stop\0--session={session.name}", *(str(window.file) for window in windows[-MAX_WORKERS:])]
+        return [pid for text in texts for pid in processes.with_argument(text)]
 
-    if not processes.wait_until(lambda: not workers(), ANALYSIS_TIMEOUT_S):
-        for pid in workers():
+    if not processes.wait_until(lambda: not at_work(), ANALYSIS_TIMEOUT_S):
+        for pid in at_work():
             processes.send(pid, signal.SIGKILL)
-    results = Results(list, replace(DEFAULTS, max_disk_gb=None), Warner())
+    results = Results(list, replace(DEFAULTS, max_disk_gb=None), warner := Warner(job_goes_on=False))
     for window in windows[: -1 if session.recording else None]:
         if window.raw is not None and window.raw.exists():  # Its worker died.
-            results.submit(window)
+            with warner.attempt("summarize a window"):
+                results.submit(window)
     if session.recording:
-        results.submit(replace(session.stop(), notes=["The job died inside this window."]))
+        last = replace(session.stop(), notes=["The job died inside this window."])
+        with warner.attempt("summarize a window"):
+            results.submit(last)
     results.deliver(ANALYSIS_TIMEOUT_S)
+    for window in windows:
+        with warner.attempt("keep a report"):
+            _publish_without_a_worker(window)
+        remove_fragments(window.file.parent)
+        remove_if_empty(window.file.parent)
+
+
+def _publish_without_a_worker(window: Recorded) -> None:
+    if window.raw is not None and window.raw.exists():
+        from stepsight.redact import publish  # It loads pandas.
+
+        kept = shlex.quote(str(publish(window.raw, window.file, [])))
+        say(f"a report has no summary. To try again: stepsight summarize {kept}")
 
 
 def _shut_down(session: NsysSession, own: list[int]) -> None:

@@ -13,10 +13,17 @@ from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 
+_tools: dict[int, subprocess.Popen[bytes]] = {}
+
 
 def adopt_orphans(adopt: bool) -> None:
     """nsys daemonizes its agent. In a container with no init, only an adopter can clear it away."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
+
+
+def keep_status(tool: subprocess.Popen[bytes]) -> None:
+    """Popen takes a child that `reap` has collected for one that succeeded."""
+    _tools[tool.pid] = tool
 
 
 def reap() -> dict[int, int]:
@@ -25,6 +32,8 @@ def reap() -> dict[int, int]:
     with suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
             ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+            if tool := _tools.pop(found[0], None):
+                tool.returncode = ended[found[0]]
     return ended
 
 

@@ -11,12 +11,10 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
 import threading
-import time
 from typing import Any
 
 MAX_FILES = 250  # What one message can carry.
@@ -91,22 +89,6 @@ def main(address: str) -> None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         waiter.join()
-    _clear_away_after_tool(order["folder"])
-
-
-def _clear_away_after_tool(folder: str) -> None:
-    """The tool needs its folder until it has ended, which is after this process. So a detached child removes it."""
-    tool = os.getppid()
-    if os.fork():
-        return
-    os.setsid()
-    os.closerange(0, 1024)
-    deadline = time.monotonic() + 60
-    while os.path.exists(f"/proc/{tool}") and time.monotonic() < deadline:
-        time.sleep(0.2)
-    time.sleep(5)  # nsys's agent ends last.
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
 
 
 if __name__ == "__main__":

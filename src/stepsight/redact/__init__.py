@@ -11,6 +11,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+from stepsight.capture.keeping import keep_report
 from stepsight.errors import StepsightError
 from stepsight.readers.nsys import export_report
 from stepsight.redact.report import redact_report
@@ -27,11 +28,13 @@ def publish(raw: Path, target: Path, notes: list[str]) -> Path:
     """Move a report to `target` without its secrets. If its layout is unknown, a cleaned export takes its place."""
     export = raw.with_suffix(".sqlite")
     try:
-        target.write_bytes(redact_report(raw.read_bytes(), _CANARY))
+        report = redact_report(raw.read_bytes(), _CANARY)
+        keep_report(target, lambda file: file.write_bytes(report), raw.parent)
     except ValueError:
         export_report(raw, export)
         _redact_export(export)
-        target = Path(shutil.copyfile(export, target.with_suffix(".sqlite")))
+        target = target.with_suffix(".sqlite")
+        keep_report(target, lambda file: shutil.copyfile(export, file), raw.parent)
         notes.append("Secrets can't be removed from this nsys's report, so only a cleaned SQLite export is kept.")
     finally:
         export.unlink(missing_ok=True)

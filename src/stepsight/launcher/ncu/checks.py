@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 from stepsight.capture.external import tool_attached
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.launcher import processes
-from stepsight.launcher.job import NotLaunched, private_folder
+from stepsight.launcher.job import NotLaunched
 from stepsight.launcher.ncu import trial_job
 from stepsight.launcher.ncu.commands import ATTACH_LATER, Commands
 from stepsight.launcher.ncu.measurement import Measurement
@@ -21,6 +23,7 @@ from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import log, metrics
 from stepsight.settings import Selection
 from stepsight.tools import find_tool, gist, run_tool, tool_environment
+from stepsight.watchdog import WATCHED
 
 ANY_CHIP = (metrics.DURATION, metrics.TENSOR, r"regex:^sm__ops_path_tensor_src_.*\.sum$")
 
@@ -44,6 +47,8 @@ def prepare(request: Request, trial: bool = True) -> Commands:
         raise
     except StepsightError as error:
         raise NotLaunched(str(error)) from None
+    except OSError as error:
+        raise NotLaunched(f"ncu could not be tried: {error}.") from None
 
 
 def _names(listing: str) -> set[str]:
@@ -103,7 +108,8 @@ def _try_attaching(ncu: str) -> bool:
     """Measure an empty kernel. Say whether ncu can attach late, and raise where it can't read the counters."""
     commands = Commands(ncu, Request(), (metrics.DURATION,))
     settings = [f"{name}={value}" for name, value in ATTACH_LATER.items()]
-    with private_folder() as folder:
+    with tempfile.TemporaryDirectory(prefix="stepsight-", dir=os.environ.get(WATCHED)) as name:
+        folder = Path(name)
         trial = subprocess.Popen(
             [*commands.launch(), "env", *settings, sys.executable, "-I", "-S", trial_job.__file__, str(folder)],
             env=tool_environment(),

@@ -81,8 +81,13 @@ class Measurement:
             time.sleep(_SETTLE_S)
         self._stop_progress()
         launches, failure = self.launches(), log.explain(self.output())
+        if launches < self.most and self._was_killed():
+            failure = failure or "ncu was killed while it measured."
         if not size or not launches:
-            self.report.unlink(missing_ok=True)
+            with suppress(OSError):
+                self.report.unlink()
+            if launches and not failure:
+                failure = f"ncu wrote no {self.report}. Is the disk full?"
             raise StepsightError(failure or log.NO_LAUNCHES)
         notes = [f"ncu did not finish: {failure}"] if failure else []
         if launches >= self.most and self.selection.launch_count is None:
@@ -98,6 +103,10 @@ class Measurement:
         if self.process is not None:
             processes.end_group(self.process, patience_s)
         self._stop_progress()
+
+    def _was_killed(self) -> bool:
+        """The shell script around ncu gives a signal as a status over 128."""
+        return self.process is not None and not 0 <= (self.process.poll() or 0) <= 128
 
     def _connected(self) -> bool:
         return "Connected to process" in self.output()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
+from stepsight.capture.keeping import or_set_aside, remove_fragments, write_whole
 from stepsight.capture.ncu import REPORT_FILE
 from stepsight.capture.recording import new_folder
 from stepsight.launcher import processes
@@ -91,15 +93,20 @@ def _report(ran: Ran, handover: Handover, under: Path | None = None) -> None:
         )
     steps = ran.steps or {}
     name = f"step{steps['first']:06}" if steps else "ncu"
-    folder = ran.out_dir if under is None else new_folder(under, steps.get("stage"), name)
-    assert folder is not None
-    report = folder / REPORT_FILE
-    if ran.measurement.report != report:
-        shutil.move(ran.measurement.report, report)
+    written = ran.measurement.report
+    copy = partial(shutil.copyfile, written)
+    with or_set_aside(REPORT_FILE, copy, written.parent):
+        folder = ran.out_dir if under is None else new_folder(under, steps.get("stage"), name)
+        assert folder is not None
+        if written != (report := folder / REPORT_FILE):
+            write_whole(report, copy)
     summary = summarize(report)
     summary.notes[:0] = notes
     if steps:
         add_steps(summary, steps)
-    files = summary.save(folder)
+    try:
+        files = summary.save(folder)
+    finally:
+        remove_fragments(folder)
     show(summary, folder)
     handover.log(summary, files, raw=[report])

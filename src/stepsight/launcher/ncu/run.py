@@ -72,7 +72,6 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
             ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
             stops = commands.request.from_start and not commands.request.reruns
             direct.show_progress(when_full=(folder / END_NOW).touch if stops else None)
-        processes.adopt_orphans(True)
         patience_s = 0
         try:
             if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
@@ -87,7 +86,6 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
             if windows.measurement is not None:
                 windows.measurement.close(patience_s)
             processes.reap()
-            processes.adopt_orphans(False)
     return Ran(ending, windows.measurement, windows.steps, windows.out_dir, windows.closed)
 
 

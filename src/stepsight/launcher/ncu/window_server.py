@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import shutil
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stepsight.capture.keeping import copy_report
 from stepsight.capture.ncu import ANSWER_TIMEOUT_S, REPORT_FILE
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import accept_own, listen
@@ -87,5 +87,5 @@ class WindowServer:
         if kernel := self.measurement.selection.kernel:
             notes.append(f"Only kernels that match {kernel!r} were measured.")
         if not self._commands.attaches:
-            shutil.copyfile(self.measurement.report, self.out_dir / REPORT_FILE)
+            copy_report(self.measurement.report, self.out_dir)
         return {"notes": notes, "whole": whole}

@@ -1,0 +1,129 @@
+"""A process that clears away after another, however that one ends. As a bare script, it imports nothing of stepsight.
+
+It has a temporary folder. Processes with that folder in the variable WATCHED are killed when it is done, wherever they
+have gone: nsys and ncu start daemons, and sessions of their own.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+WATCHED = "STEPSIGHT_WATCHED"
+_JOB = "job-group"  # A link in the folder, to the id of a process group.
+_READER_WAIT_S = 180
+_KILL_WAIT_S = 5
+_LATE = 3
+
+
+class Watchdog:
+    """It acts when every process that holds `leash` has ended, or after `limit_s`.
+
+    Unless it was told to by `finish`, it first gives the watched processes `patience_s` to end.
+    """
+
+    def __init__(self, environment: dict[str, str], limit_s: float = 0, patience_s: float = 0) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="stepsight-"))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", __file__, str(self.folder), str(limit_s), str(patience_s)],
+                env={name: value for name, value in environment.items() if name != WATCHED},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except BaseException:
+            self.folder.rmdir()
+            raise
+        assert self._process.stdin is not None
+        self.leash = self._process.stdin
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        return self._process.returncode == _LATE
+
+    def finish(self) -> None:
+        with suppress(OSError, ValueError), self.leash:  # It may have been handed on, and closed here.
+            self.leash.write(b".")
+        try:
+            self._process.wait(2 * _KILL_WAIT_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def guarding_job(folder: str, group: int) -> Iterator[None]:
+    """If this process is killed outright within the block, that was meant for the job, so its group is killed too."""
+    with suppress(OSError):
+        Path(folder, _JOB).symlink_to(str(group))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(folder, _JOB).unlink()
+
+
+def _processes_with(part: str, text: str) -> set[int]:
+    """`part` is "environ" or "cmdline", whose entries each follow a null here."""
+    found = set()
+    with suppress(OSError):
+        for name in filter(str.isdecimal, os.listdir("/proc")):
+            with suppress(OSError):
+                if os.fsencode(text) in b"\0" + Path("/proc", name, part).read_bytes():
+                    found.add(int(name))
+    return found
+
+
+def _wait_while(busy: Callable[[], object], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while busy() and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+def _clear_away(folder: str, patience_s: float) -> None:
+    def watched() -> set[int]:
+        return _processes_with("environ", f"\0{WATCHED}={folder}\0")
+
+    def kill_watched() -> set[int]:
+        for pid in (pids := watched()):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        return pids
+
+    with suppress(OSError):
+        os.killpg(int(os.readlink(Path(folder, _JOB))), signal.SIGKILL)
+    if patience_s:  # A worker may still need a report in the folder.
+        _wait_while(lambda: _processes_with("cmdline", f"\0{folder}/") - watched(), _READER_WAIT_S)
+        _wait_while(watched, patience_s)
+    _wait_while(kill_watched, _KILL_WAIT_S)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def main(folder: str, limit_s: float, patience_s: float) -> None:
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # A scheduler signals every process of a job.
+        with suppress(AttributeError):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    told: list[bytes] = []
+    listener = threading.Thread(target=lambda: told.extend(iter(lambda: os.read(0, 4096), b"")), daemon=True)
+    listener.start()
+    listener.join(limit_s or None)
+    late = listener.is_alive()
+    _clear_away(folder, 0 if told else patience_s)
+    os._exit(_LATE * late)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], float(sys.argv[2]), float(sys.argv[3]))
