@@ -27,7 +27,11 @@ import stepsight
 from stepsight import StepsightError, Summary
 from stepsight.live.counters_file import check_file
 from stepsight.live.dcgm_page import read_page
+from stepsight.live.history import History
+from stepsight.live.reading import Activity, Reading
+from stepsight.redact.report import redact_report
 from stepsight.tools import find_tool
+from stepsight.trackers.live_file import read_live_file
 
 NUMBERS = [0, 1, -1, 2, 7, 0.5, 1e-9, 2**31, 2**53, 2**62, 2**63 - 1, -(2**63), 1e300]
 WORDS = ["", " ", "step", "data", "nan", "inf", "-5", "9" * 30, "²", "é\n<b>", "ProfilerStep#1", "stepsight::step#1"]
@@ -103,6 +107,32 @@ def change_export(dice, data):
                 db.execute(f'update {table} set "{column}" = ? where {some}', [odd_value(dice, old)])
 
 
+def change_bytes(dice, data):
+    """Mostly near the ends, where a report keeps its layout."""
+    data = bytearray(data)
+    for _ in range(dice.choice([1, 2, 8])):
+        at = dice.randrange(min(dice.choice([300, 3000, 10**9]), len(data))) * dice.choice([1, -1])
+        data[at] = dice.choice([0, 0x80, 0xFF, dice.randrange(256)])
+    Path("input").write_bytes(data)
+
+
+def redact(dice):
+    """Its way of refusing is a ValueError."""
+    try:
+        redact_report(Path("input").read_bytes(), b"a canary that is nowhere")
+    except ValueError as error:
+        raise StepsightError from error
+
+
+def live_file():
+    history = History(Path("live"))
+    for step in range(3):
+        history.add(
+            Reading({"GPU-1": Activity(31.5, 90.25, None, 1.125)}, 5.001, step, step, step, 1.79e9 + 5.5 * step)
+        )
+    return next(Path("live").iterdir())
+
+
 def summarize(dice):
     summary = stepsight.summarize("input", whole=dice.random() < 0.2)
     summary.save(Path())
@@ -131,6 +161,12 @@ def samples(kind):
         command = (find_tool("ncu"), "--import", unpack("gpt-bf16-sections.ncu-rep"), "--csv", "--launch-count=2")
         layouts = (("--page=raw",), ("--page=details",), ("--print-summary=per-kernel",))
         return [run(*command, *layout).stdout.encode() for layout in layouts]
+    if kind == "nsys-report":
+        options = ("--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--output=sample")
+        run(find_tool("nsys"), "profile", *options, sys.executable, "-c", "import nvtx; nvtx.mark()")
+        return [content("sample.nsys-rep")]
+    if kind == "live":
+        return [content(live_file())]
     return [content(DATA / "dcgm-two-gpus.txt" if kind == "dcgm-page" else ROOT / "integrations/dcgm/counters.csv")]
 
 
@@ -139,6 +175,8 @@ KINDS = {
     "export": (change_export, summarize),
     "summary": (change_json, summarize),
     "ncu-csv": (change_text, summarize),
+    "nsys-report": (change_bytes, redact),
+    "live": (change_text, lambda dice: [each.scalars() for each in read_live_file(Path("input"))]),
     "dcgm-page": (change_text, lambda dice: read_page("input")),
     "dcgm-counters": (change_text, lambda dice: check_file("input")),
 }

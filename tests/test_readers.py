@@ -176,6 +176,12 @@ def test_unpacking_has_a_limit(monkeypatch):
         summarize(DATA / "gpt-bf16.pt.trace.json.gz")
 
 
+def test_a_summary_has_a_limit(monkeypatch):
+    monkeypatch.setattr(readers, "_MAX_SUMMARY_BYTES", 1000)
+    with pytest.raises(StepsightError, match="no summary is over"):
+        summarize(DATA / "summary-v1.json")
+
+
 def test_a_file_that_expands_too_far_is_refused_early():
     Path("bomb.gz").write_bytes(gzip.compress(b" " * 2**24) * 1000)  # 16 GB.
     with pytest.raises(StepsightError, match="over 500 times its size"):
