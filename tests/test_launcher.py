@@ -237,7 +237,10 @@ def test_the_job_outlives_nsys(waiting):
     assert launcher.wait(240) == 7
 
 
-@pytest.mark.parametrize(("body", "cause"), [(None, "no executable nsys"), ("echo broken; exit 1", "broken")])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [(None, "no executable nsys"), ("echo broken; exit 1", "broken"), ("echo version 2024.3.2.0", "older than 2024.4")],
+)
 def test_without_a_working_nsys_torch_records(body, cause):
     env = fake_nsys(body) if body else {"STEPSIGHT_NSYS": "absent"}
     job = script("import torch, stepsight\nlist(stepsight.Profiler(5, 1).steps('ab'))\nraise SystemExit(5)")

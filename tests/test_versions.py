@@ -38,7 +38,7 @@ def test_versions_are_compared_by_number(version, old):
 def test_doctor_names_a_tool_that_is_too_old(name, says, status, monkeypatch):
     monkeypatch.setenv(f"STEPSIGHT_{name.upper()}", executable(name, f"echo '{says}'"))
     found = doctor._tool(name)
-    assert (found.status, "older than 2025.1" in found.found) == (status, status == "warn")
+    assert (found.status, "is older than" in found.found) == (status, status == "warn")
 
 
 def test_doctor_names_a_package_that_is_too_old(monkeypatch):

@@ -8,7 +8,7 @@ OLDEST = {
     "lightning": "2.3",
     "pytorch-lightning": "2.3",
     "wandb": "0.19.10",
-    "nsys": "2025.1",
+    "nsys": "2024.4",
     "ncu": "2025.1",
 }
 

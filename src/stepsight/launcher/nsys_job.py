@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import shlex
 import signal
@@ -36,6 +37,7 @@ from stepsight.messages import Warner, say
 from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
 from stepsight.settings import DEFAULTS
 from stepsight.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
+from stepsight.versions import too_old
 
 _SHUTDOWN_WAIT_S = 15
 
@@ -46,6 +48,9 @@ def working_nsys() -> str:
         raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
     try:
         nsys = find_tool("nsys")
+        version = re.search(r"\d{4}\.\d[\d.]*", run_tool(nsys, "--version", timeout=30).stdout)
+        if version and (old := too_old("nsys", version[0])):  # It would record no steps.
+            raise StepsightError(f"{old} Set STEPSIGHT_NSYS to a newer one.")
         importers = Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter")
         if any("libdw" in run_tool(str(importer), "--version", timeout=30).stdout for importer in importers):
             raise StepsightError(LIBDW_HINT)

@@ -34,6 +34,7 @@ class Measurement:
         self._commands = commands
         self._log, self._output = folder / "ncu.log", folder / "ncu.out"
         self._over = threading.Event()
+        self._ended_here = False
         self._follower: threading.Thread | None = None
 
     def launch(self, arguments: list[str]) -> subprocess.Popen[bytes]:
@@ -101,12 +102,15 @@ class Measurement:
 
     def close(self, patience_s: float) -> None:
         if self.process is not None:
+            self._ended_here |= self.process.poll() is None
             processes.end_group(self.process, patience_s)
         self._stop_progress()
 
     def _was_killed(self) -> bool:
-        """The shell script around ncu gives a signal as a status over 128."""
-        return self.process is not None and not 0 <= (self.process.poll() or 0) <= 128
+        """The shell script around ncu gives a signal as a status over 128. One that launched gives the job's."""
+        if self.process is None or self._ended_here or not self._commands.attaches:
+            return False
+        return not 0 <= (self.process.poll() or 0) <= 128
 
     def _connected(self) -> bool:
         return "Connected to process" in self.output()
