@@ -28,7 +28,7 @@ class Database:
         self._uri = f"{path.resolve().as_uri()}?mode=ro&immutable=1"  # Takes no lock, and writes no file beside it.
         self.tables = {name for (name,) in self._fetch("select name from sqlite_master where type = 'table'")}
 
-    def rows(self, table: str, columns: str, where: str = "1") -> list[Any]:
+    def rows(self, table: str, columns: str, where: str = "") -> list[Any]:
         return self._fetch(self._query(table, columns, where)) if table in self.tables else []
 
     def integers(self, table: str, columns: Sequence[str], where: str = "1") -> NDArray[np.int64]:
@@ -37,37 +37,35 @@ class Database:
         SQLite joins each column into one string for numpy to parse. That makes no Python object for a value, and
         frees the GIL.
         """
-        bounds = self.rows(table, "min(rowid)") + self.rows(table, "max(rowid)")
-        if not bounds or bounds[0][0] is None:
-            return np.empty((len(columns), 0), np.int64)
-        (first,), (last,) = bounds
+        ((most,),) = self.rows(table, "count(*)") or [(0,)]
+        found = np.empty((len(columns), most), np.int64)
+        if not most:
+            return found
+        (first,), (last,) = self.rows(table, "min(rowid)") + self.rows(table, "max(rowid)")
         size = max(BATCH_ROWS, (last - first) // _MOST_BATCHES)
         joined = ", ".join(f"cast(group_concat(cast({column} as integer)) as blob)" for column in columns)
         query = self._query(table, f"count(*), {joined}", f"rowid between ? and ? and ({where})")
 
-        def batch(start: int) -> NDArray[np.int64]:
+        def batch(start: int) -> list[NDArray[np.int64]]:
             ((count, *texts),) = self._fetch(query, start, min(start + size - 1, last))
             values = [np.fromstring(text or b"", np.int64, sep=",") for text in texts]
             if any(len(column) != count for column in values):
                 raise ValueError(f"{table} lacks some values")
-            return np.stack(values)
+            return values
 
-        starts, batches = range(first, last + 1, size), []
-        with (
-            ThreadPoolExecutor(_THREADS) as pool,
-            Progress(f"reading {table.rpartition('KIND_')[2].lower()} rows", "batches") as progress,
-        ):
-            for done in pool.map(batch, starts):
-                batches.append(done)
-                progress.update(len(batches), len(starts))
-        return np.concatenate(batches, axis=1)
+        starts, filled, label = range(first, last + 1, size), 0, table.rpartition("KIND_")[2].lower()
+        with ThreadPoolExecutor(_THREADS) as pool, Progress(f"reading {label} rows", "batches") as progress:
+            for done, values in enumerate(pool.map(batch, starts), 1):
+                np.stack(values, out=found[:, filled : (filled := filled + len(values[0]))])
+                progress.update(done, len(starts))
+        return found[:, :filled]
 
     def _query(self, table: str, columns: str, where: str) -> str:
         present = {row[1] for row in self._fetch(f"pragma table_info({table})")}
         return re.sub(
             r"\{(\w+)\}",
             lambda found: f"coalesce({found[1]}, {UNKNOWN})" if found[1] in present else f"({UNKNOWN})",
-            f"select {columns} from {table} where {where}",
+            f"select {columns} from {table} {where and 'where'} {where}",
         )
 
     def _fetch(self, query: str, *values: int) -> list[Any]:

@@ -58,8 +58,11 @@ class _Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
-class _Args(Struct, gc=False):
+class _CallArgs(Struct, gc=False):
     correlation: int = UNKNOWN
+
+
+class _Args(_CallArgs):
     device: int = 0
     bytes: int = UNKNOWN
     grid: tuple[int, int, int] = (UNKNOWN,) * 3
@@ -97,7 +100,7 @@ def read_trace(path: Path) -> Capture:
     if path.stat().st_size > MAX_TRACE_BYTES:
         raise StepsightError(f"the trace is over {MAX_TRACE_BYTES / 2**30:g} GiB. Capture fewer steps.")
     try:
-        text = path.read_bytes().decode("utf-8-sig", errors="replace")
+        text = str(np.fromfile(path, np.uint8).data, "utf-8-sig", "replace")  # numpy's large pages fill faster.
         trace = msgspec.json.decode(text, type=_Trace | list[Raw], strict=False)
         return _capture(_Trace(trace) if isinstance(trace, list) else trace)
     except (msgspec.ValidationError, OverflowError) as error:
@@ -115,22 +118,17 @@ def read_trace(path: Path) -> Capture:
 def _by_kind(every: list[Raw]) -> dict[str, list[_Event]]:
     """Events are decoded one by one, since most are operators that need not stay in memory."""
     decode = msgspec.json.Decoder(_Event, strict=False).decode
-    kind_of, events = cache(_kind_of), defaultdict(list)
+    kind_of, events = cache(lambda category: _KINDS.get((category or "").lower())), defaultdict(list)
     with Progress("reading", "events") as progress:
         for start in range(0, len(every), BATCH_EVENTS):
             for event in map(decode, every[start : start + BATCH_EVENTS]):
-                if event.ph == "X" and (kind := kind_of(event.cat, event.name)) and event.dur >= 0:
+                if (kind := kind_of(event.cat)) == "operator":  # Early traces have no category for annotations.
+                    name = event.name
+                    kind = "matrix" if name in MATRIX_OPERATORS else "range" if name.startswith(_ANNOTATIONS) else None
+                if kind and event.ph == "X" and event.dur >= 0:
                     events[kind].append(event)
             progress.update(min(start + BATCH_EVENTS, len(every)), len(every))
     return events
-
-
-def _kind_of(category: str | None, name: str) -> str | None:
-    kind = _KINDS.get((category or "").lower())
-    if kind != "operator":
-        return kind
-    # Early traces have no category for annotations.
-    return "range" if name.startswith(_ANNOTATIONS) else "matrix" if name in MATRIX_OPERATORS else None
 
 
 def _column(rows: Sequence[Struct], name: str, dtype: Any = np.int64) -> NDArray[Any]:
@@ -146,8 +144,8 @@ def _timed(events: list[_Event], origin: float) -> pd.DataFrame:
     return pd.DataFrame({"start": start, "end": start + (lasting * 1000).round().astype(np.int64), "process": 0})
 
 
-def _arguments(events: list[_Event]) -> list[_Args]:
-    return list(map(msgspec.json.Decoder(_Args, strict=False).decode, map(attrgetter("args"), events)))
+def _arguments(events: list[_Event], kind: type[_CallArgs]) -> list[_CallArgs]:
+    return list(map(msgspec.json.Decoder(kind, strict=False).decode, map(attrgetter("args"), events)))
 
 
 def _names(events: list[_Event]) -> pd.Categorical[str]:
@@ -159,14 +157,14 @@ def _names(events: list[_Event]) -> pd.Categorical[str]:
 def _calls(events: list[_Event], origin: float) -> pd.DataFrame:
     codes, threads = pd.factorize(_column(events, "tid", object))
     return _timed(events, origin).assign(
-        correlation=_column(_arguments(events), "correlation"),
+        correlation=_column(_arguments(events, _CallArgs), "correlation"),
         thread=np.array([_thread(tid) for tid in threads], np.int64)[codes],
         name=_names(events),
     )
 
 
 def _work(kind: str, events: list[_Event], origin: float) -> pd.DataFrame:
-    args = _arguments(events)
+    args = _arguments(events, _Args)
     columns: dict[str, Any] = {name: _column(args, name) for name in ("device", "correlation")}
     if kind == "kernel":
         columns["name"] = _names(events)
