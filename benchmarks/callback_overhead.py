@@ -2,7 +2,8 @@
 
     python benchmarks/callback_overhead.py [ROUNDS]
 
-The two callbacks take turns in one process. Each round gives the difference of their median step times.
+Two Trainers take turns step by step on one core, so that a machine whose speed drifts treats them alike. Each round
+has new Trainers, and gives the median difference between their steps.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning.pytorch as pl
 import torch
@@ -23,29 +25,50 @@ import torch
 from stepsight.analysis.noise import critical_t
 from stepsight.lightning import StepsightCallback
 
-STEPS, WARM_UP = 200, 40
+STEPS, WARM_UP = 500, 50
 IMPORT = "import time; began = time.perf_counter(); import stepsight; print(time.perf_counter() - began)"
 
 
 class Model(pl.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, own_turn: threading.Semaphore, other_turn: threading.Semaphore) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(4))
+        self.turns, self.began = (own_turn, other_turn), 0.0
         self.times: list[float] = []
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        self.times.append(time.perf_counter())
+        self.times.append(time.thread_time() - self.began)
+        self.turns[1].release()
+        self.turns[0].acquire()
+        self.began = time.thread_time()
         return (self.weight * batch).sum()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def step_us(callback: pl.Callback, folder: str) -> float:
+def step_times(model: Model, callback: pl.Callback, folder: str) -> list[float]:
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], default_root_dir=folder, **quiet)
-    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(STEPS, 4)))
-    return statistics.median(after - before for before, after in pairwise(model.times[WARM_UP:])) * 1e6
+    model.turns[0].acquire()
+    try:
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(STEPS, 4)))
+    finally:
+        model.turns[1].release(STEPS)
+    return model.times[WARM_UP:]
+
+
+def one_round(folder: str) -> tuple[float, float]:
+    """Microseconds: a step with an empty callback, and what stepsight's adds."""
+    steps, added = [], []
+    for order in (1, -1):  # The one that goes first is at a disadvantage.
+        turns = threading.Semaphore(1), threading.Semaphore(0)
+        models, callbacks = (Model(*turns), Model(*turns[::-1])), (pl.Callback(), StepsightCallback(skip=10 * STEPS))
+        with ThreadPoolExecutor(2) as pool:
+            empty, own = list(pool.map(step_times, models, callbacks[::order], (folder, folder)))[::order]
+        steps += empty
+        added.append(statistics.median(b - a for a, b in zip(empty, own, strict=True)))
+    return statistics.median(steps) * 1e6, statistics.mean(added) * 1e6
 
 
 def import_ms(folder: str) -> float:
@@ -56,21 +79,16 @@ def import_ms(folder: str) -> float:
 
 
 def main() -> None:
-    rounds = int(sys.argv[1]) if sys.argv[1:] else 200
+    rounds = int(sys.argv[1]) if sys.argv[1:] else 20
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    empty, added = [], []
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
-        for turn in range(rounds):
-            # A window is scheduled but never reached, which is the costlier way to be outside one.
-            arms = [("empty", pl.Callback()), ("stepsight", StepsightCallback(skip=10 * STEPS))]
-            times = {name: step_us(callback, folder) for name, callback in arms[:: 1 if turn % 2 else -1]}
-            empty.append(times["empty"])
-            added.append(times["stepsight"] - times["empty"])
+        empty, added = zip(*(one_round(folder) for _ in range(rounds)), strict=True)
         error = critical_t(rounds - 1, 0.05) * statistics.stdev(added) / rounds**0.5
         print(f"a step with an empty callback: {statistics.median(empty):.0f} µs")
-        print(f"added: {statistics.mean(added):.1f} ± {error:.1f} µs (95%), median {statistics.median(added):.1f} µs")
+        print(f"added: {statistics.mean(added):.1f} ± {error:.1f} µs (95%)")
         print(f"import stepsight: {import_ms(folder):.1f} ms")
 
 

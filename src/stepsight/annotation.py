@@ -15,7 +15,7 @@ from stepsight.calls.call import Board
 from stepsight.capture import ranges
 from stepsight.errors import SettingsError
 from stepsight.generators import first_step, running_loop
-from stepsight.settings import disabled
+from stepsight.switch import disabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CAN_SUSPEND = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -17,6 +17,8 @@ from typing import Any
 from stepsight.errors import SettingsError
 from stepsight.messages import say
 from stepsight.rank_choice import RankChoice, choose_ranks
+from stepsight.switch import OFF
+from stepsight.switch import disabled as disabled
 
 LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and how to reach its tool.
 STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
@@ -25,11 +27,6 @@ DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
 PROMETHEUS_PORT = 9464
 TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
-_OFF = ("", "0", "false", "no", "off", "none")
-
-
-def disabled() -> bool:
-    return os.environ.get("STEPSIGHT_DISABLE", "").strip().lower() not in _OFF
 
 
 def launch_details() -> dict[str, Any]:
@@ -123,7 +120,7 @@ def _number(text: str) -> float | str:
 
 
 def _from_text(text: str) -> Any:
-    if text.lower() in _OFF:
+    if text.lower() in OFF:
         return None
     with suppress(ValueError):
         return int(text) if text.isdecimal() else float(text)
