@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import nullcontext, suppress
@@ -18,7 +17,7 @@ from stepsight.generators import first_step, running_loop
 from stepsight.switch import disabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_CAN_SUSPEND = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_CAN_SUSPEND = 0x20 | 0x80 | 0x200  # The code flags of generators, coroutines and async generators.
 
 
 def _compiling() -> bool:
@@ -86,6 +85,8 @@ class Annotation:
 
     def __call__(self, function: _F) -> _F:
         """Wrap a function in one of the same kind, so that the range lasts as long as its body runs."""
+        import inspect  # It would be a quarter of `import stepsight`.
+
         name = self.name
 
         def plain(*args: Any, **kwargs: Any) -> Any:
