@@ -147,7 +147,7 @@ def test_a_tool_that_does_not_answer_is_ended_with_its_children(site):
 @pytest.mark.parametrize("name", ["nsys", "ncu"])
 def test_a_tool_that_hangs_before_the_job_starts_gives_way(site, name):
     limits = IMPATIENT | {"launcher.nsys_job.START_TIMEOUT_S": 1, "launcher.ncu.checks._TIMEOUT_S": 1}
-    hangs = executable("bin/tool", f'test "$1" = --help || {{ {HANG}; }}')
+    hangs = executable("bin/tool", f'test "$1" = --help -o "$1" = --version || {{ {HANG}; }}')
     job = site.start("loop", tool=f"--tool {name}", limits=limits, env={f"STEPSIGHT_{name.upper()}": hangs})
     job.do("window()")
     assert site.processes(is_sleeping) == []

@@ -48,7 +48,7 @@ def working_nsys() -> str:
         raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
     try:
         nsys = find_tool("nsys")
-        version = re.search(r"\d{4}\.\d[\d.]*", run_tool(nsys, "--version", timeout=30).stdout)
+        version = re.search(r"\d{4}\.\d[\d.]*", run_tool(nsys, "--version", timeout=START_TIMEOUT_S).stdout)
         if version and (old := too_old("nsys", version[0])):  # It would record no steps.
             raise StepsightError(f"{old} Set STEPSIGHT_NSYS to a newer one.")
         importers = Path(nsys).resolve().parent.parent.glob("*/QdstrmImporter")
