@@ -1,6 +1,8 @@
 """The commands' output and exit status."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,15 @@ from support import DATA, STEPSIGHT, executable, run
 import stepsight
 
 CAPTURE = DATA / "gpt-bf16.sqlite.xz"
+
+
+@pytest.mark.parametrize("words", [("summarize", CAPTURE, "--json"), ("compare", CAPTURE, CAPTURE)])
+def test_a_reader_that_has_gone_does_not_cost_the_page(words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        done = subprocess.run([*STEPSIGHT, *words, "--html", "page.html"], stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, b"Broken pipe" in done.stderr, Path("page.html").exists()) == (0, False, True)
 
 
 def test_summarize_prints_text_or_only_json_and_writes_a_page():

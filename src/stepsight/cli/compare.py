@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stepsight.cli.page import write_page
+from stepsight.cli.page import print_result, write_page
 from stepsight.errors import StepsightError
 from stepsight.messages import say
 
@@ -30,11 +29,7 @@ def compare(
     from stepsight import comparing
 
     comparison = comparing.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)
-    if json:
-        sys.stdout.buffer.write(comparison.to_json().encode())
-    else:
-        print(comparison)
-    sys.stdout.flush()
+    print_result(comparison, json)
     if html is not None:
         write_page(comparison.to_html(), html, map(comparing.locate, (before, after)))
     if (gate := comparison.gate) is None or gate.passed:

@@ -1,11 +1,26 @@
-"""Where a command's `--html` goes."""
+"""Where a command's result and its `--html` go."""
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from stepsight.errors import StepsightError
+
+
+def print_result(result: Any, json: bool) -> None:
+    """A reader that stops early, such as `head`, must not cost the page, the logging or the exit status."""
+    try:
+        if json:
+            sys.stdout.buffer.write(result.to_json().encode())
+        else:
+            print(result)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
 
 
 def write_page(html: str, page: Path, sources: Iterable[Path]) -> None:

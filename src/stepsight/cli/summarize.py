@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepsight.cli.page import write_page
+from stepsight.cli.page import print_result, write_page
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.messages import say
 
@@ -66,11 +66,7 @@ def summarize(
         return
 
     summary = api.summarize(*files, whole=whole, step_range=step_range)
-    if json:
-        sys.stdout.buffer.write(summary.to_json().encode())
-    else:
-        print(summary)
-    sys.stdout.flush()
+    print_result(summary, json)
     if html is not None:
         write_page(summary.to_html(), html, files)
     if logs:
