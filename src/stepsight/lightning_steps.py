@@ -99,10 +99,8 @@ class LightningSteps:
             f"on_{word}_batch_end": (_MODULE, self._after_batch),
         }
         profiler = trainer.profiler
-        does_nothing = type(profiler).__name__ == "PassThroughProfiler" and not vars(profiler).keys() & {
-            "start",
-            "stop",
-        }
+        patched = vars(profiler).keys() & {"start", "stop"}
+        does_nothing = type(profiler).__name__ == "PassThroughProfiler" and not patched
         # Under manual optimization torch.compile traces the taps, and one that changed would make it compile again.
         tap = _QuickTap if does_nothing and trainer.lightning_module.automatic_optimization else _Tap
         self._taps = [tap(profiler, "start", starts, engine.warner), tap(profiler, "stop", stops, engine.warner)]

@@ -116,10 +116,8 @@ def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sam
 
 
 def _kernel_errors(kernels: pd.DataFrame, places: _Times, sampling: Sampling, summary: Summary) -> dict[str, float]:
-    times, rows_of = (
-        (kernels["end"] - kernels["start"]).to_numpy(),
-        kernels.groupby("name", sort=False, observed=True).indices,
-    )
+    times = (kernels["end"] - kernels["start"]).to_numpy()
+    rows_of = kernels.groupby("name", sort=False, observed=True).indices
     errors = {}
     for kernel in summary.kernel_rows[:MAX_KERNELS]:
         rows = rows_of[kernel.name]

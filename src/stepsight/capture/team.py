@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.external import tool_attached
-from stepsight.capture.keeping import writing_to
+from stepsight.capture.keeping import remove_if_empty, writing_to
 from stepsight.capture.meeting import meet
 from stepsight.capture.recording import Recording
 from stepsight.messages import Warner
@@ -88,8 +88,7 @@ class TeamWindow(Recording):
             return super().stop()
         finally:
             if self.shared is not None and not self.has_steps:
-                with suppress(OSError):
-                    self.shared.rmdir()
+                remove_if_empty(self.shared)
 
     def _new_folder(self, out_dir: Path, stage: object) -> Path:
         self.shared = meet(out_dir, self._team.rank, self._team.world_size or 0, stage, f"step{self._start:06}")
