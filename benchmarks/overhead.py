@@ -3,7 +3,8 @@
     python benchmarks/overhead.py [--copies N] [--turns N] [--models launch-bound,gpu-bound] [--tools torch,...]
 
 It is meant for a GPU. With none it trains tiny models on the CPU, which only shows that it runs. A tool can be given
-a variable, as in `--tools torch,torch+TEARDOWN_CUPTI=0`.
+a variable, as in `--tools torch,torch+TEARDOWN_CUPTI=0`. Two controls run only when named: `empty`, a callback
+that does nothing, and `plain-torch`, a window of torch.profiler with no stepsight.
 
 A machine's speed drifts within a second by far more than is measured here. So a job for each tool and an unprofiled one
 are alive at once, and take turns of two steps on one core, in a shuffled order. A job's pace is its step time over the

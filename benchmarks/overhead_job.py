@@ -79,6 +79,12 @@ class Turns:
             self._line.send(times[1:])
 
     def _window_by_hand(self, step: int) -> None:
+        if self._tool == "plain-torch" and step == LEAD:
+            self._profile = self._torch.profiler.profile(record_shapes=True)
+            self._profile.start()
+        if self._tool == "plain-torch" and step == LEAD + COUNT:
+            self._profile.stop()
+            del self._profile
         if self._tool == "plain-nsys" and self._gpu and step in (LEAD, LEAD + COUNT):
             (self._torch.cuda.profiler.start if step == LEAD else self._torch.cuda.profiler.stop)()
 
@@ -130,6 +136,8 @@ def main(model_name: str, tool: str, turns: str) -> None:
         fit(callbacks=[StepsightCallback(loader.skip, COUNT)])
         if gpu and not list(Path("stepsight-out").glob("*.csv")):
             sys.exit("Live counters were not read.")
+    elif tool == "empty":
+        fit(callbacks=[pl.Callback()])
     elif tool == "lightning":
         schedule = torch.profiler.schedule(wait=loader.skip - 1, warmup=1, active=COUNT, repeat=1)
         fit(profiler=pl.profilers.PyTorchProfiler(".", "profile", schedule=schedule))
