@@ -4,18 +4,21 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 
 OLDEST := .oldest
-OLDEST_FILES := $(patsubst %,tests/test_%.py,lightning wandb versions launcher ncu_launcher live)
+OLDEST_FILES := $(patsubst %,tests/integration/test_%.py,lightning wandb versions launcher ncu_launcher live)
 # Three whole files, and from the others what leans on Lightning or wandb: the added callback, --deep and live rows.
 OLDEST_TESTS := test_lightning or test_wandb or test_versions or without_the_callback \
 	or deep_gives_one_summary or deep_logs_once or server_with_no_run
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-fast test-oldest lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n $(WORKERS)
+
+test-fast: $(VENV)/installed
+	$(BIN)/pytest -n $(WORKERS) tests/unit
 
 # The oldest Lightning and wandb that are supported, in front of the usual environment.
 test-oldest: export PYTHONPATH := $(CURDIR)/$(OLDEST):$(CURDIR)/src

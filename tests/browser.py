@@ -1,11 +1,10 @@
 """Opening pages in headless Chromium."""
 
-import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
+from support import skip_outside_ci
 
 FLAGS = [
     "--disable-gpu",
@@ -22,7 +21,7 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+        skip_outside_ci("chromium is not on PATH. Install Debian's chromium.")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=FLAGS)
 

@@ -2,11 +2,14 @@ import json
 import os
 import runpy
 import secrets
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from exporter import OURS, exporter
+from faults import Site
 from stores import Experiment
-from support import StandIn
+from support import StandIn, executable, skip_outside_ci, unpack
 
 from stepsight import StepsightError
 from stepsight.tools import find_tool
@@ -72,7 +75,7 @@ def _tool(name):
     try:
         return find_tool(name)
     except StepsightError as error:
-        return pytest.fail(str(error)) if os.environ.get("CI") else pytest.skip(str(error))
+        skip_outside_ci(str(error))
 
 
 @pytest.fixture
@@ -91,3 +94,30 @@ def stand_in(ncu, monkeypatch):
     tools = StandIn(ncu)
     monkeypatch.setenv("STEPSIGHT_NCU", tools.path)
     return tools
+
+
+@pytest.fixture
+def recorded_nsys(nsys, monkeypatch):
+    """The real nsys records, and a GPU's capture takes the place of what it exports."""
+    export = unpack("gpt-bf16.sqlite", "recorded.sqlite").absolute()
+    copy = f'for word; do case $word in --output=*) exec cp "{export}" "${{word#*=}}";; esac; done'
+    monkeypatch.setenv("STEPSIGHT_NSYS", executable("bin/nsys", f'[ "$1" = export ] && {copy}\nexec "{nsys}" "$@"'))
+
+
+@pytest.fixture
+def live_source(monkeypatch):
+    """An exporter on loopback, from which the test's jobs read live counters each second."""
+    with exporter() as server:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", OURS)
+        monkeypatch.setenv("STEPSIGHT_DCGM_URL", server.url)
+        monkeypatch.setenv("STEPSIGHT_LIVE_INTERVAL_S", "1")
+        yield server
+
+
+@pytest.fixture
+def site():
+    """Runs jobs that take orders, and ends every process that they leave."""
+    with ExitStack() as undo:
+        made = Site(undo)
+        yield made
+        made.close()

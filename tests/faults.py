@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -115,7 +115,7 @@ class Site:
     def mount(self, folder, size):
         folder.mkdir(exist_ok=True)
         if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "test", folder]).returncode:
-            pytest.skip("mounting is not permitted")
+            pytest.skip("needs to mount a small disk. Run it as root, or with CAP_SYS_ADMIN.")
         self._undo.callback(subprocess.run, ["umount", "--lazy", folder.absolute()], check=True)
 
     def remember(self):
@@ -147,14 +147,6 @@ class Site:
         for job in self._jobs:
             with job.process:
                 job.process.kill()
-
-
-@pytest.fixture
-def site():
-    with ExitStack() as undo:
-        made = Site(undo)
-        yield made
-        made.close()
 
 
 def is_nsys(words):

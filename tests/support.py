@@ -24,6 +24,18 @@ JOBS = ROOT / "tests" / "jobs"
 EXAMPLES = ROOT / "examples"
 PYTHON = sys.executable
 STEPSIGHT = (PYTHON, "-m", "stepsight")
+PUBLIC = ROOT.parent / "shared" / "public"
+
+needs_public_files = pytest.mark.skipif(
+    not PUBLIC.is_dir(), reason="needs other people's captures in ../shared/public. See docs/development.md."
+)
+
+
+def skip_outside_ci(reason):
+    """For a missing program. CI installs them all, so there its absence is a failure."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(f"{reason} `.ci/run` installs it too.")
 
 
 def run(*command, status=0, env=None, **options):

@@ -18,7 +18,7 @@ LIVE = "stepsight/live/"
 @pytest.fixture(autouse=True)
 def gpm(gpu):
     if not all(gpm_support().values()):
-        pytest.skip("needs a GPU with GPM")
+        pytest.skip("needs NVML's GPM counters, which Hopper and later GPUs have.")
 
 
 def measure(seconds, duty, work):
@@ -49,7 +49,8 @@ def test_the_estimate_follows_counted_matrix_products(duty):
     print(
         f"duty {duty}: counted {counted / 10:.1f} TFLOP/s, estimated {estimate / 10:.1f}, {estimate / counted - 1:+.1%}"
     )
-    assert estimate == pytest.approx(counted, rel=0.1)
+    # Cards have read 0.5% low to 9.8% high. A wrong peak or unit would be off by a factor of two or more.
+    assert estimate == pytest.approx(counted, rel=0.2)
 
 
 def test_pcie_traffic_follows_counted_copies():

@@ -1,12 +1,10 @@
 """The real tools hang or die while the job is making CUDA calls."""
 
-# ruff: noqa: F811
-
 import signal
 import threading
 
 import pytest
-from faults import CHILDREN, STATUS, is_ncu_itself, is_nsys, site  # noqa: F401
+from faults import CHILDREN, STATUS, is_ncu_itself, is_nsys
 from support import windows
 
 ON_THE_GPU = "import torch; x = torch.zeros(4, device='cuda')"

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from support import DATA, PYTHON, ROOT, STEPSIGHT, run, script
+from support import DATA, PUBLIC, PYTHON, STEPSIGHT, needs_public_files, run, script
 from traces import GEMM, analyse, kernel, own, span
 
 from stepsight import StepsightError, Summary, compare, markers, summarize
@@ -377,9 +377,8 @@ def test_names_stay_text():
     assert ("<img" in comparison.to_html(), "&lt;img" in comparison.to_html()) == (False, True)
 
 
+@needs_public_files
 def test_two_ranks_of_another_job():
-    files = sorted((ROOT.parent / "shared/public/kineto").glob("nccl-rank?of128*"))
-    if not files:
-        pytest.skip("the public captures are absent")
+    files = sorted((PUBLIC / "kineto").glob("nccl-rank?of128*"))
     comparison = compare(*files)
     assert (comparison.headline.verdict, comparison.headline.spread_known) == ("same", True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from exporters import FIRST_UUID, OWN_PAGE, PUBLIC, exporter, reply, serving
-from support import ROOT, STEPSIGHT, run, wait_for
+from support import ROOT, STEPSIGHT, needs_public_files, run, wait_for
 
 from stepsight import StepsightError, doctor
 from stepsight.live import dcgm_holder, dcgm_page
@@ -23,7 +23,6 @@ from stepsight.live.dcgm_page import parse_page, read_page, shown
 DCGM = (*STEPSIGHT, "dcgm")
 TENSOR, SM = "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "DCGM_FI_PROF_SM_ACTIVE"
 NEXT_LINE = len(counters().splitlines()) + 1
-public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="no public files")
 
 
 def gpus(*lines):
@@ -57,7 +56,7 @@ def test_read_keeps_a_label_from_driving_the_terminal():
     assert ["tensor", "activity", "25.0%"] in [line.split() for line in shown.splitlines()]
 
 
-@public
+@needs_public_files
 @pytest.mark.parametrize(
     ("name", "figures"),
     [
@@ -298,7 +297,7 @@ def test_check_turns_on_what_is_missing_and_replaces_the_file_only_when_asked():
     assert Path("mine.csv").read_text() == Path("out.csv").read_text()
 
 
-@public
+@needs_public_files
 @pytest.mark.parametrize(("name", "lines"), [("dcp-2021", [70]), ("default-2026", [65, 90])])
 def test_public_counters_files(name, lines):
     """Both have SM activity commented out. Line 65 has an unquoted comma in its help text."""

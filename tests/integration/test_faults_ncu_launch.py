@@ -1,15 +1,13 @@
 """The real ncu launches a job, over a driver with no device, and is killed or hangs. The stand-in does the rest."""
 
-# ruff: noqa: F811
-
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from faults import CHILDREN, STATUS, is_in_ncus_group, is_launching_ncu, is_ncu_itself, site  # noqa: F401
-from support import JOBS, executable, wait_for, windows
+from faults import CHILDREN, STATUS, is_in_ncus_group, is_launching_ncu, is_ncu_itself
+from support import JOBS, executable, skip_outside_ci, wait_for, windows
 
 from stepsight.launcher.ncu import process_tracker
 
@@ -22,7 +20,7 @@ FAULTS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids
 @pytest.fixture
 def start(site, ncu, stand_in):
     if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
+        skip_outside_ci("gcc is not on PATH. Install Debian's gcc and libc6-dev.")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", "libcuda.so.1", JOBS / "no_gpu_driver.c"], check=True)
     script = f'case "$*" in *supervisor.py*) exec "{ncu}" "$@";; esac\nexec "{stand_in.path}" "$@"'
     env = {"STEPSIGHT_NCU": executable("bin/ncu", script), "LD_LIBRARY_PATH": str(Path.cwd())}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from distributed import JOB, check_straggler
-from support import PYTHON, ROOT, free_port, run, wait_for
+from support import PYTHON, ROOT, free_port, run, skip_outside_ci, wait_for
 
 SCRIPT = ROOT / "integrations/slurm/profile.sbatch"
 PATH = os.pathsep.join([str(Path(PYTHON).parent), os.environ["PATH"], "/usr/sbin"])
@@ -41,7 +41,7 @@ PartitionName=all Nodes=ALL Default=YES
 def cluster():
     """Gives the variables that lead to it. Only those who can read its key can use it."""
     if not all(shutil.which(name, path=PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Slurm is not installed")
+        skip_outside_ci("Slurm is not installed. Install Debian's slurmctld, slurmd, slurm-client and munge.")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # A socket's path has to be short.
         env = {"PATH": PATH, "SLURM_CONF": str(home / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import EXAMPLES, PYTHON, executable, phases_by_step, run, script, spans, windows
+from support import DATA, EXAMPLES, PYTHON, executable, phases_by_step, run, script, spans, windows
 
 import stepsight
 from stepsight import Profiler, StepsightError, annotate
@@ -268,7 +268,7 @@ def test_importing_is_light_and_summarizing_needs_no_framework():
     job = f"""
         import sys, stepsight
         assert not {{"torch", "pandas", "numpy", "nvtx"}} & set(sys.modules)
-        assert stepsight.summarize({str(Path(__file__).parent / "data/gpt-bf16.sqlite.xz")!r}).steps.count == 4
+        assert stepsight.summarize({str(DATA / "gpt-bf16.sqlite.xz")!r}).steps.count == 4
         assert not {{"torch", "lightning", "wandb"}} & set(sys.modules)
     """
     run(PYTHON, script(job))

@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 from exporter import FIGURES
 from stores import Board, mlflow_server
-from support import JOBS, PYTHON, ROOT, OfflineRun, run, script, windows
-from test_live import source  # noqa: F401 - a fixture
-from test_ncu_launcher import DEEP, recorded_nsys  # noqa: F401 - a fixture
+from support import JOBS, PYTHON, ROOT, STEPSIGHT, OfflineRun, run, script, windows
 
 STEP_MS = "stepsight/step_ms"
 
@@ -73,9 +71,10 @@ def test_a_trainer_that_fails_leaves_its_window_in_a_failed_run(experiment):
     assert (logged.status, steps(logged.series(STEP_MS))) == ("FAILED", [2])
 
 
-def test_the_transformers_trainer_logs_where_report_to_says(experiment, source):  # noqa: F811
+def test_the_transformers_trainer_logs_where_report_to_says(experiment, live_source):
     job("""
-        from test_huggingface import Samples, StepsightCallback, trainer
+        from jobs.tiny_transformers import Samples, trainer
+        from stepsight.huggingface import StepsightCallback
         options = {"report_to": ["mlflow", "tensorboard"], "logging_steps": 1, "data": Samples(64, delay=0.1)}
         trainer(StepsightCallback(skip=6, count=2), **options).train()
     """)
@@ -153,7 +152,7 @@ SERVER = """
 
 
 @pytest.mark.parametrize(("text", "last"), [(LOOP, 29), (SERVER, 39)], ids=["loop", "server"])
-def test_named_trackers_get_a_run_of_their_own_with_the_live_readings(experiment, source, text, last):  # noqa: F811
+def test_named_trackers_get_a_run_of_their_own_with_the_live_readings(experiment, live_source, text, last):
     done = job(text.replace("NAMES", '["mlflow", "tensorboard"]'))
     (logged,), board, (summary,) = experiment.runs(), only_board("out/tensorboard/*"), windows("out")
     assert logged.id in done.stderr
@@ -211,14 +210,14 @@ def test_a_server_finds_the_run_that_its_main_thread_started(experiment):
     assert logged.metrics["stepsight/latency_p50_ms"] == summary["serving"]["latency"]["p50_ms"]
 
 
-def test_under_deep_each_store_gets_the_merged_summary_once(experiment, stand_in, recorded_nsys):  # noqa: F811
+def test_under_deep_each_store_gets_the_merged_summary_once(experiment, stand_in, recorded_nsys):
     stand_in("gpt-bf16-step.ncu-rep", launches=269)
     text = f"""
         import lightning.pytorch as pl, tiny
         loggers = [pl.loggers.TensorBoardLogger("."), pl.loggers.MLFlowLogger({experiment.name!r})]
         tiny.trainer(pl, logger=loggers).fit(tiny.model_class(pl)(), tiny.loader(12))
     """
-    job(text, *DEEP, "--skip", 2, "--count", 2, "--")
+    job(text, *STEPSIGHT, "run", "--deep", "--skip", 2, "--count", 2, "--")
     (logged,), board = experiment.runs(), only_board("lightning_logs/*")
     for store in (logged, board):
         assert [value for _, value in store.series("stepsight/ncu_coverage_pct")] == [100]

@@ -1,12 +1,10 @@
 """Faults while a real job records in its own process, as a loop and as a server."""
 
-# ruff: noqa: F811
-
 import shutil
 import signal
 
 import pytest
-from faults import OUT, STATUS, contents, fill, remount, site  # noqa: F401
+from faults import OUT, STATUS, contents, fill, remount
 from support import PYTHON, executable, wait_for, windows
 
 from stepsight import summarize

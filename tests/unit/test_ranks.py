@@ -6,15 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, STEPSIGHT, run
+from support import PUBLIC, STEPSIGHT, needs_public_files, run
 from traces import ranks_in_lock_step as job
 
 import stepsight
 from stepsight import StepsightError
 from stepsight.summary import Summary
-
-PUBLIC = ROOT.parent / "shared" / "public"
-public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public captures are absent")
 
 
 def gains(summary):
@@ -128,7 +125,7 @@ def test_unmarked_traces_take_their_ranks_from_their_names():
     assert stepsight.summarize(*named).ranks.straggler == 11
 
 
-@public
+@needs_public_files
 def test_two_public_nccl_ranks_merge():
     files = sorted((PUBLIC / "kineto").glob("nccl-rank?of128*"))
     merged = json.loads(run(*STEPSIGHT, "summarize", *reversed(files), "--json").stdout)
@@ -140,7 +137,7 @@ def test_two_public_nccl_ranks_merge():
     assert any("126 of 128 ranks" in note for note in merged["notes"])
 
 
-@public
+@needs_public_files
 def test_a_public_report_of_two_processes_gives_a_row_for_each():
     summary = stepsight.summarize(*(PUBLIC / "nsys").glob("2gpu-nccl*"))
     in_nccl_ms = sum(each.ms for each in summary.kernel_rows if "nccl" in each.name)

@@ -7,12 +7,11 @@ import re
 from pathlib import Path
 
 import pytest
-from support import DATA, ROOT, STEPSIGHT, run, unpack
+from support import DATA, PUBLIC, STEPSIGHT, needs_public_files, run, unpack
 
 from stepsight import StepsightError, Summary, progress, summarize
 from stepsight.readers.ncu import report as report_reader
 
-PUBLIC = ROOT.parent / "shared" / "public" / "ncu-csv"
 SECTIONS = "gpt-bf16-sections.ncu-rep"
 HEADER = '"ID","Kernel Name","Block Size","Grid Size","CC","Section Name","Metric Name","Metric Unit","Metric Value"\n'
 OPS = "sm__ops_path_tensor_src_"
@@ -266,7 +265,7 @@ def test_names_stay_text_on_the_page():
     assert "&lt;img" in page
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs other people's files")
+@needs_public_files
 @pytest.mark.parametrize(
     ("name", "launches", "ms", "verdict"),
     [
@@ -278,7 +277,7 @@ def test_names_stay_text_on_the_page():
     ],
 )
 def test_other_peoples_exports(name, launches, ms, verdict):
-    summary = summarize(PUBLIC / f"{name}.csv")
+    summary = summarize(PUBLIC / "ncu-csv" / f"{name}.csv")
     assert (summary.gpu.kernel_count, summary.gpu.kernel_ms, summary.kernel_rows[0].verdict) == (launches, ms, verdict)
     assert ("interrupted" in summary.notes[0]) == ("interrupted" in name)
 

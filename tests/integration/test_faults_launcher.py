@@ -1,7 +1,5 @@
 """Faults while a real job runs under `stepsight run`, with the real nsys and the stand-in for ncu's measuring."""
 
-# ruff: noqa: F811
-
 import os
 import re
 import signal
@@ -9,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from faults import CHILDREN, OUT, STATUS, contents, fill, is_nsys, site  # noqa: F401
+from faults import CHILDREN, OUT, STATUS, contents, fill, is_nsys
 from support import DATA, PYTHON, executable, files_holding, unpack, wait_for, windows
 
 from stepsight import StepsightError, summarize
@@ -268,7 +266,7 @@ def test_libraries_are_not_loaded_through_a_folder_that_others_control(site, nsy
         folder.chmod(0o777 if kind == "open" else 0o700)
     if kind == "foreign":
         if os.geteuid():
-            pytest.skip("only root can give a folder away")
+            pytest.skip("needs to give a folder to another user. Run it as root.")
         os.chown(folder, 1, 1)
     job = site.start("loop", tool=NSYS)
     job.do("window()")

@@ -80,7 +80,7 @@ def test_the_command_reaches_a_job_through_its_parent(job):
     assert all("`stepsight trigger` asked" in str(each["notes"]) for each in windows())
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user. Run it as root.")
 def test_another_user_cannot_trigger(job):
     imports = "import os, psutil, stepsight.inbox; from stepsight.cli.trigger import trigger"
     assert "another user's" in run(PYTHON, "-c", f"{imports}; os.setuid(65534); trigger({job.pid})", status=1).stderr

@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from exporter import FIGURES, OTHER, OURS, exporter
+from exporter import FIGURES, OTHER, OURS
 from prometheus_client.parser import text_string_to_metric_families
 from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for
 
@@ -20,15 +20,6 @@ from stepsight.settings import front_end_settings
 
 AXIS = "trainer/global_step"
 LIVE = "stepsight/live/"
-
-
-@pytest.fixture
-def source(monkeypatch):
-    with exporter() as server:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", OURS)
-        monkeypatch.setenv("STEPSIGHT_DCGM_URL", server.url)
-        monkeypatch.setenv("STEPSIGHT_LIVE_INTERVAL_S", "1")
-        yield server
 
 
 class Collector:
@@ -60,7 +51,7 @@ def scrape(port):
     return {each.name: each for family in text_string_to_metric_families(text) for each in family.samples}
 
 
-def test_lightning_logs_the_whole_run_on_its_own_axis(source):
+def test_lightning_logs_the_whole_run_on_its_own_axis(live_source):
     job = """
         import time, lightning.pytorch as pl, tiny
         from stepsight.lightning import StepsightCallback
@@ -82,7 +73,7 @@ def test_lightning_logs_the_whole_run_on_its_own_axis(source):
 
 
 @pytest.mark.parametrize("logs", ["run.log({'loss': index})", "run.log({'loss': index}, step=index)", "pass"])
-def test_a_loop_logs_the_whole_run_and_moves_no_row(source, logs):
+def test_a_loop_logs_the_whole_run_and_moves_no_row(live_source, logs):
     job = f"""
         import time, stepsight, wandb
         run = wandb.init()
@@ -104,7 +95,7 @@ def test_a_loop_logs_the_whole_run_and_moves_no_row(source, logs):
     assert saved[-1]["last_step"] == "39"
 
 
-def test_a_server_with_no_run_gets_one_for_its_live_counters(source):
+def test_a_server_with_no_run_gets_one_for_its_live_counters(live_source):
     job = """
         import time, stepsight
         @stepsight.profiled(skip=None, trackers=["wandb"])
@@ -121,8 +112,11 @@ def test_a_server_with_no_run_gets_one_for_its_live_counters(source):
     assert (rows[-1][AXIS], rows[-1][LIVE + "sm_active_pct"]) == (34, 75)
 
 
-def test_the_transformers_callback_logs_them_too(source):
-    from test_huggingface import Model, Samples, StepsightCallback, Trainer, TrainingArguments
+def test_the_transformers_callback_logs_them_too(live_source):
+    from jobs.tiny_transformers import Model, Samples
+    from transformers import Trainer, TrainingArguments
+
+    from stepsight.huggingface import StepsightCallback
 
     callback = StepsightCallback(skip=None, trackers=[collector := Collector()])
     arguments = TrainingArguments("out", per_device_train_batch_size=1, num_train_epochs=1, use_cpu=True, report_to=[])
@@ -131,14 +125,14 @@ def test_the_transformers_callback_logs_them_too(source):
 
 
 @pytest.mark.provokes("StepsightError")
-def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(source, capsys, monkeypatch, token):
-    monkeypatch.setenv("STEPSIGHT_DCGM_URL", source.url.replace("//", f"//user:{token}@"))
-    good, source.page = source.page, source.page.replace(OURS, OTHER)
+def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(live_source, capsys, monkeypatch, token):
+    monkeypatch.setenv("STEPSIGHT_DCGM_URL", live_source.url.replace("//", f"//user:{token}@"))
+    good, live_source.page = live_source.page, live_source.page.replace(OURS, OTHER)
     with stepsight.Profiler(skip=None, trackers=[collector := Collector()]) as profiler:
         for index in profiler.steps(range(1000)):
             time.sleep(0.05)
-            if source.requests == 3 and source.page != good:
-                source.page, mended_at = good, index
+            if live_source.requests == 3 and live_source.page != good:
+                live_source.page, mended_at = good, index
             if collector.readings:
                 break
     assert collector.readings[0].last_step >= mended_at
@@ -147,8 +141,8 @@ def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(sou
     assert token not in warning
 
 
-def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(source):
-    source.page = None
+def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(live_source):
+    live_source.page = None
     job = """
         import time, stepsight, stepsight.live.exporter
         stepsight.live.exporter.TIMEOUT_S = 3600
@@ -158,7 +152,7 @@ def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(source):
         print(index)
     """
     assert run(PYTHON, script(job), timeout=120).stdout == "14\n"
-    assert source.requests == 1
+    assert live_source.requests == 1
     assert not Path("stepsight-out").exists()
 
 
@@ -174,7 +168,7 @@ def test_no_source_is_said_once_a_process_and_not_when_turned_off():
     assert run(*STEPSIGHT, "run", "--tool", "torch", "--live-interval-s", 0, "--", PYTHON, job).stderr == ""
 
 
-def test_a_job_serves_its_counters_and_window_on_the_next_free_loopback_port(source, capsys, monkeypatch):
+def test_a_job_serves_its_counters_and_window_on_the_next_free_loopback_port(live_source, capsys, monkeypatch):
     monkeypatch.setenv("STEPSIGHT_JOB", name := 'my "job"\\\n{é}')
     with socket.create_server(("127.0.0.1", 0)) as taken:
         first = taken.getsockname()[1]

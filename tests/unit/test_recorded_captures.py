@@ -6,12 +6,11 @@ import io
 import json
 
 import pytest
-from support import DATA, ROOT, run, unpack
+from support import DATA, PUBLIC, needs_public_files, run, unpack
 
 from stepsight import StepsightError, summarize
 
 EXPECTED = json.loads((DATA / "expected.json").read_text())
-PUBLIC = ROOT.parent / "shared" / "public"
 OTHERS = json.loads((PUBLIC / "expected.json").read_text()) if PUBLIC.is_dir() else {}
 
 
@@ -46,6 +45,7 @@ def test_other_peoples_capture(name):
         check(summarize(stored(PUBLIC, name), whole=True), values)
 
 
+@needs_public_files
 @pytest.mark.parametrize(
     "file", [file for file in sorted(PUBLIC.glob("*/*")) if file.parent.name != "dcgm"], ids=lambda file: file.name
 )

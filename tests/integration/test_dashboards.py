@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 from exporters import FIRST_UUID, PUBLIC, exporter
-from support import DATA, EXAMPLES, PYTHON, ROOT, free_port, run, wait_for
+from support import DATA, EXAMPLES, PYTHON, ROOT, free_port, run, skip_outside_ci, wait_for
 
 import stepsight
 from stepsight.live.endpoint import Endpoint
@@ -29,7 +29,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def program(name):
     if not (path := shutil.which(name)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        skip_outside_ci(f"{name} is not on PATH.")
     return path
 
 

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import JOBS, PYTHON, STEPSIGHT, OfflineRun, executable, run, script, unpack, windows
+from support import JOBS, PYTHON, STEPSIGHT, OfflineRun, executable, run, script, windows
 from wandb_server import WandbServer
 
 from stepsight import StepsightError
@@ -265,14 +265,6 @@ def test_from_the_start_a_launcher_of_many_ranks_gets_one_gpu(ncu):
 def test_other_ranks_run_without_ncu(stand_in):
     assert run(*NCU, "--", *loop(), env={"RANK": "1"}).stdout.endswith("the end\n")
     assert not stand_in.calls()
-
-
-@pytest.fixture
-def recorded_nsys(nsys, monkeypatch):
-    """The real nsys records, and a GPU's capture takes the place of what it exports."""
-    export = unpack("gpt-bf16.sqlite", "recorded.sqlite").absolute()
-    copy = f'for word; do case $word in --output=*) exec cp "{export}" "${{word#*=}}";; esac; done'
-    monkeypatch.setenv("STEPSIGHT_NSYS", executable("bin/nsys", f'[ "$1" = export ] && {copy}\nexec "{nsys}" "$@"'))
 
 
 @pytest.mark.parametrize("finish", ["pass", "loggers[0].experiment.finish()"])
