@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stepsight.tools import find_tool
+from stepsight.system.tools import find_tool
 
 REPORTS = "cuda_gpu_kern_sum,cuda_gpu_mem_time_sum,cuda_gpu_mem_size_sum,cuda_api_sum,nvtx_gpu_proj_sum"
 HTA = """

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from stepsight.tools import find_tool
+from stepsight.system.tools import find_tool
 
 REPORT_BYTES = 1.05e9
 KERNELS, INSTRUCTIONS = 100, 4000

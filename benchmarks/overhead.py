@@ -42,7 +42,7 @@ from typing import NoReturn
 from overhead_job import COUNT, LEAD, MODELS, NEVER_BARE
 
 from stepsight.analysis.noise import critical_t
-from stepsight.tools import find_tool
+from stepsight.system.tools import find_tool
 
 HERE = Path(__file__).absolute().parent
 OWN, PEERS = ("torch", "nsys"), ("lightning", "plain-nsys")

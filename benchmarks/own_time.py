@@ -24,8 +24,8 @@ from lightning.pytorch.trainer import call
 from overhead import interval
 from overhead_job import MODELS, ON_THE_CPU
 
+from stepsight.frontends.lightning.steps import _QuickTap
 from stepsight.lightning import StepsightCallback
-from stepsight.lightning_steps import _QuickTap
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from train_lightning import Denoiser

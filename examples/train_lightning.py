@@ -18,7 +18,7 @@ from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
-from stepsight.doctor import has_wandb_key
+from stepsight.cli.doctor.checks import has_wandb_key
 from stepsight.lightning import StepsightCallback
 
 

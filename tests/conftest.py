@@ -12,7 +12,7 @@ from stores import Experiment
 from support import StandIn, executable, skip_outside_ci, unpack
 
 from stepsight import StepsightError
-from stepsight.tools import find_tool
+from stepsight.system.tools import find_tool
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Test modules are imported before any fixture runs.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Tests share the cores, and idle OpenMP threads spin.

@@ -5,24 +5,23 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stepsight.annotation import annotate
 from stepsight.errors import StepsightError
+from stepsight.frontends.annotation import annotate
 
 if TYPE_CHECKING:
-    from stepsight.api import summarize
-    from stepsight.comparing import compare
-    from stepsight.profiler import Profiler
-    from stepsight.serving import profiled
+    from stepsight.api import compare, summarize
+    from stepsight.frontends.loop import Profiler
+    from stepsight.frontends.serving.decorator import profiled
     from stepsight.summary import Summary
 
 __all__ = ["Profiler", "StepsightError", "Summary", "annotate", "compare", "profiled", "summarize"]
 
 # `annotate` is not among these: torch.compile cannot trace an import.
 _LAZY = {
-    "Profiler": "profiler",
+    "Profiler": "frontends.loop",
     "Summary": "summary",
-    "compare": "comparing",
-    "profiled": "serving",
+    "compare": "api",
+    "profiled": "frontends.serving.decorator",
     "summarize": "api",
 }
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from stepsight.messages import Warner
-from stepsight.settings import LAUNCH_VARIABLE, disabled, launch_details
+from stepsight.config.settings import LAUNCH_VARIABLE, disabled, launch_details
+from stepsight.system.messages import Warner
 
 
 def callbacks() -> list[Any]:
     if LAUNCH_VARIABLE in os.environ and not disabled():
         with Warner().attempt("add the Lightning callback"):
-            from stepsight.ending import follow_spawned_workers
+            from stepsight.frontends.lightning.trial import silence_loggers
             from stepsight.lightning import LauncherCallback
-            from stepsight.lightning_trial import silence_loggers
+            from stepsight.session.ending import follow_spawned_workers
 
             details = launch_details()
             if details.get("repeat"):

@@ -9,15 +9,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from stepsight.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.capture import ranges
-from stepsight.classes import is_a
-from stepsight.ending import WindowDone
-from stepsight.engine import Engine
-from stepsight.lightning_trial import write_no_checkpoints
-from stepsight.messages import attempt_quietly
-from stepsight.settings import DEFAULT_OUT_DIR, disabled, launch_details
-from stepsight.versions import too_old
+from stepsight.config.settings import DEFAULT_OUT_DIR, disabled, launch_details
+from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
+from stepsight.frontends.lightning.trial import write_no_checkpoints
+from stepsight.session.ending import WindowDone
+from stepsight.session.steps import Engine
+from stepsight.system.classes import is_a
+from stepsight.system.messages import attempt_quietly
+from stepsight.system.versions import too_old
 
 
 def _callback_bases() -> list[type]:
@@ -113,7 +113,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
         with self._warner.attempt("attach to the Trainer"):
             if disabled() or self._engine is not None or not self._is_in_charge(trainer):
                 return
-            from stepsight.lightning_steps import LightningSteps
+            from stepsight.frontends.lightning.steps import LightningSteps
 
             if trainer.is_global_zero and (old := _unsupported(trainer)):
                 self._warner.warn(f"{old} Steps or phases may be missed.")

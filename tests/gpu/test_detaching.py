@@ -5,7 +5,7 @@ import json
 import pytest
 from support import JOBS, PYTHON, run, script, windows
 
-from stepsight.capture.cupti import LINGERS
+from stepsight.capture.torch.cupti import LINGERS
 
 
 def job(mode, count=4, **env):

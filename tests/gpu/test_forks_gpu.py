@@ -4,7 +4,7 @@ import pytest
 from support import PYTHON, STEPSIGHT, run, script, windows
 
 from stepsight.capture.choose import NO_CUDA_YET
-from stepsight.capture.torch_state import FORKED_IN_WINDOW
+from stepsight.capture.torch.state import FORKED_IN_WINDOW
 
 
 def test_under_nsys_a_forked_worker_gets_its_kernels_from_torch(nsys):

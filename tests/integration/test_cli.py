@@ -9,7 +9,7 @@ import pytest
 from support import DATA, STEPSIGHT, executable, run
 
 import stepsight
-from stepsight.live.counters_file import counters
+from stepsight.live.dcgm.counters_file import counters
 
 CAPTURE = DATA / "gpt-bf16.sqlite.xz"
 

@@ -18,7 +18,7 @@ WHOLE = ["capture.pt.trace.json", "report.html", "summary.json"]
 def python_whose_workers_hang():
     """Each has a child in a session of its own, as `nsys export` is."""
     path = executable(
-        "python", f'case "$*" in *stepsight.worker*) setsid sleep 900 >&- & wait;; esac\nexec {PYTHON} "$@"'
+        "python", f'case "$*" in *stepsight.session.worker*) setsid sleep 900 >&- & wait;; esac\nexec {PYTHON} "$@"'
     )
     return f"sys.executable = {path!r}"
 
@@ -79,7 +79,7 @@ def test_a_worker_that_is_missing_killed_or_hung_and_a_tracker_that_raises(site,
 
     job.do(f"{python_whose_workers_hang()}; enter(); leave()")
     wait_for(lambda: site.processes(is_sleeping))
-    site.send(signal.SIGKILL, lambda words: "stepsight.worker" in words)
+    site.send(signal.SIGKILL, lambda words: "stepsight.session.worker" in words)
     job.do("front_end.close()")
     assert "ended with status -9. To try again: stepsight summarize" in job.said
     wait_for(lambda: not site.processes(is_sleeping))
@@ -98,7 +98,7 @@ def test_workers_that_keep_hanging_hold_up_the_job_once(site):
     assert job.do("for _ in range(6): enter(), leave()") == 21
     assert "earlier analyses are stuck" in job.said
     wait_for(lambda: len(site.processes(is_sleeping)) == 4)
-    site.send(signal.SIGKILL, lambda words: "stepsight.worker" in words)
+    site.send(signal.SIGKILL, lambda words: "stepsight.session.worker" in words)
     assert job.end() == STATUS
     site.check()
 

@@ -13,7 +13,7 @@ from support import DATA, PYTHON, executable, files_holding, unpack, wait_for, w
 from stepsight import StepsightError, summarize
 from stepsight.launcher import supervisor
 from stepsight.summary import Summary
-from stepsight.tools import run_tool
+from stepsight.system.tools import run_tool
 
 pytestmark = pytest.mark.provokes("StepsightError")
 
@@ -118,7 +118,7 @@ def test_a_stop_that_is_killed_is_repeated_and_a_killed_worker_is_replaced(site,
     job.do("first.error = OSError('down'); window(); assert second.windows == 1")
     assert Path("killed").exists()
     site.remember()
-    dies = executable("python", f'case "$*" in *stepsight.worker*) kill -9 $$;; esac\nexec {PYTHON} "$@"')
+    dies = executable("python", f'case "$*" in *stepsight.session.worker*) kill -9 $$;; esac\nexec {PYTHON} "$@"')
     job.do(f"sys.executable = {dies!r}; enter(); leave()")
     assert job.end() == STATUS
     assert [(each["steps"]["first"], each["steps"]["count"]) for each in windows()] == [(0, 3), (3, 3)]
@@ -127,7 +127,7 @@ def test_a_stop_that_is_killed_is_repeated_and_a_killed_worker_is_replaced(site,
 
 @pytest.mark.provokes("FileNotFoundError")
 def test_a_report_is_kept_when_no_worker_ever_finishes(site, nsys):
-    job = site.start("loop", tool=NSYS, limits={"results.ANALYSIS_TIMEOUT_S": 0.001})
+    job = site.start("loop", tool=NSYS, limits={"session.results.ANALYSIS_TIMEOUT_S": 0.001})
     job.do("sys.executable = '/absent/python'; window()")
     assert job.end() == STATUS
     assert contents() == [["capture.nsys-rep"]]
@@ -139,7 +139,7 @@ def test_an_export_that_hangs_ends_with_its_worker(site, nsys):
     job = site.start("loop", tool=NSYS, env=wrapped("nsys", nsys, f'test "$1" = export && {{ {HANG}; }}'))
     job.do("enter(); leave()")
     wait_for(lambda: site.processes(is_sleeping))
-    site.send(signal.SIGKILL, lambda words: "stepsight.worker" in words)
+    site.send(signal.SIGKILL, lambda words: "stepsight.session.worker" in words)
     wait_for(lambda: not site.processes(is_sleeping))
     assert job.end() == STATUS
     assert contents() == [["capture.nsys-rep"]]

@@ -8,7 +8,7 @@ from stepsight.capture.external import FORKED_UNDER_NSYS
 # Each runs `inside()` in the middle of a window of three steps or calls.
 HEAD = """
 import multiprocessing, os, signal, sys, time, psutil, torch, stepsight
-from stepsight.capture.recording import Recording
+from stepsight.session.window import Recording
 
 def forked(work):
     child = multiprocessing.get_context("fork").Process(target=work)

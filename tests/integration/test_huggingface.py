@@ -5,8 +5,8 @@ import torch
 from jobs.tiny_transformers import Model, Samples, Stream, trainer
 from support import EXAMPLES, PYTHON, STEPSIGHT, OfflineRun, phases_by_step, run, spans, windows
 
-from stepsight.capture.recording import Recording
 from stepsight.huggingface import StepsightCallback
+from stepsight.session.window import Recording
 
 
 def test_a_step_is_an_update_with_its_fetch_and_training_is_unchanged():

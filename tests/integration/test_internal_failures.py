@@ -13,23 +13,33 @@ from jobs.tiny import loader, model_class, trainer
 from support import DATA, JOBS, PYTHON, ROOT, STEPSIGHT, executable, run, script, spans, windows
 
 import stepsight
-from stepsight.capture import device, kineto, torch_threads
+from stepsight.capture import device
+from stepsight.capture.torch import kineto
+from stepsight.capture.torch import threaded as torch_threads
 from stepsight.lightning import StepsightCallback
-from stepsight.messages import warn
+from stepsight.system.messages import warn
 
 # Failing these would test nothing: they are the ways in, the guards, and the undoing itself.
 SAFETY_NET = (
-    *("switch", "messages", "settings", "rank_choice", "annotation", "profiler", "serving", "callback"),
-    *("engine.Engine.end_step", "engine.Engine.close", "engine.Engine._stop_recording"),
-    *("capture.recording.Recording.stop", "capture.recording.Recording._release"),
-    "capture.recording.Recording._stopping_on_failure",
-    *("capture.torch_profiler.TorchBackend.stop", "capture.torch_threads.ThreadedTorchBackend.stop"),
-    *("capture.torch_threads.ThreadedTorchBackend._record", "capture.torch_state.clear_running_flag"),
-    *("capture.sigterm.SigtermGuard.remove", "capture.sigterm.SigtermGuard._remove"),
-    *("capture.sigterm.SigtermGuard._is_in_place", "capture.sigterm._Deadline._await_signal"),
-    *("calls.window.CallWindow.close", "calls.window.CallWindow.stop", "calls.controller.Controller._close_window"),
-    *("calls.controller.Controller.close", "calls.controller.Controller._attend", "calls.controller.Controller._run"),
-    *("lightning_steps._Tap._handle", "lightning_steps.LightningSteps.pause"),
+    *("system.switches", "system.messages", "config"),
+    *("frontends.annotation", "frontends.loop", "frontends.serving.decorator", "frontends.callback"),
+    *(f"session.steps.Engine.{name}" for name in ("end_step", "close", "_stop_recording")),
+    *(f"session.window.Recording.{name}" for name in ("stop", "_release", "_stopping_on_failure")),
+    *("capture.torch.backend.TorchBackend.stop", "capture.torch.threaded.ThreadedTorchBackend.stop"),
+    *("capture.torch.threaded.ThreadedTorchBackend._record", "capture.torch.state.clear_running_flag"),
+    *(f"session.sigterm.guard.SigtermGuard.{name}" for name in ("remove", "_remove", "_is_in_place")),
+    "session.sigterm.guard._Deadline._await_signal",
+    *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow.stop"),
+    *(f"session.calls.driver.Controller.{name}" for name in ("_close_window", "close", "_attend", "_run")),
+    *("frontends.lightning.steps._Tap._handle", "frontends.lightning.steps.LightningSteps.pause"),
+)
+SERVER_PARTS = (
+    "capture",
+    "markers",
+    "session.window",
+    "session.calls.window",
+    "session.calls.driver",
+    "session.sigterm",
 )
 BROKEN_JOB = """
     import stepsight
@@ -49,14 +59,14 @@ BROKEN_JOB = """
     ("front_end", "parts", "fewest"),
     [
         ("loop", [""], 150),
-        ("server", ["capture", "markers", "calls.window", "calls.controller", "calls.sigterm"], 60),
-        ("lightning", ["lightning_steps", "taps", "lightning.StepsightCallback._is_in_charge"], 20),
+        ("server", SERVER_PARTS, 60),
+        ("lightning", ["frontends.lightning.steps", "frontends.taps", "lightning.StepsightCallback._is_in_charge"], 20),
     ],
     ids=["loop", "server", "lightning"],
 )
 def test_whichever_function_fails_the_job_goes_on_and_nothing_stays_on(front_end, parts, fewest):
     quick_analysis = f'exec cp {DATA}/summary-v1.json "$(dirname "$5")/summary.json"'
-    executable("python", f'case "$*" in *stepsight.worker*) {quick_analysis};; esac\nexec {PYTHON} "$@"')
+    executable("python", f'case "$*" in *stepsight.session.worker*) {quick_analysis};; esac\nexec {PYTHON} "$@"')
     done = run(PYTHON, JOBS / "failing_parts.py", front_end, *parts, *(f"-{name}" for name in SAFETY_NET))
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["harms"] == {}
@@ -155,7 +165,7 @@ def test_debug_shows_the_traceback_of_a_command():
 @pytest.mark.provokes("StepsightError")
 def test_debug_shows_the_traceback_of_the_analysis_process(monkeypatch, capsys):
     monkeypatch.setenv("STEPSIGHT_DEBUG", "1")
-    monkeypatch.setattr("stepsight.capture.torch_profiler.check_written", lambda trace: trace.write_text("{"))
+    monkeypatch.setattr("stepsight.capture.torch.backend.check_written", lambda trace: trace.write_text("{"))
     with stepsight.Profiler(skip=0, count=1) as profiler:
         list(profiler.steps(range(2)))
     assert "in analyse_window" in capsys.readouterr().err

@@ -25,7 +25,7 @@ from support import (
 )
 
 import stepsight
-from stepsight.launcher.processes import send, with_argument
+from stepsight.system.processes import send, with_argument
 
 RUN = (*STEPSIGHT, "run")
 WAITING_JOB = """
@@ -137,8 +137,8 @@ def test_an_nsys_that_hangs_holds_up_one_window_only(first, nsys):
     hang = f'test "$1" = start && echo >> {Path("starts").absolute()} && exec sleep 600'
     env = fake_nsys(f'{first}\n{hang}\nexec "{nsys}" "$@"')
     job = """
-        import stepsight, stepsight.capture.nsys
-        stepsight.capture.nsys.START_TIMEOUT_S = 2
+        import stepsight, stepsight.capture.nsys.backend
+        stepsight.capture.nsys.backend.START_TIMEOUT_S = 2
         print(*stepsight.Profiler(0, 1, every=1).steps("abc"))
     """
     done = run(*RUN, "--", PYTHON, script(job), env=env)

@@ -152,7 +152,7 @@ def test_validation_is_no_step_and_takes_none_of_the_window(check):
 
 
 def test_a_long_validation_closes_the_window(monkeypatch):
-    monkeypatch.setattr("stepsight.engine.MAX_PAUSE_S", 0)
+    monkeypatch.setattr("stepsight.session.steps.MAX_PAUSE_S", 0)
     runner = trainer(pl, StepsightCallback(skip=1, count=4), limit_val_batches=1, val_check_interval=3)
     runner.fit(Tiny(), loader(6), loader(1))
     assert spans() == [(1, 2)]

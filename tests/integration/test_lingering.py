@@ -14,8 +14,9 @@ import torch
 from support import DATA, PYTHON, run, script, windows
 
 from stepsight import Profiler
-from stepsight.capture import cupti, device
-from stepsight.capture.recording import Recording
+from stepsight.capture import device
+from stepsight.capture.torch import cupti
+from stepsight.session.window import Recording
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +71,7 @@ def test_the_jobs_own_choice_is_left_alone(monkeypatch):
 def test_a_server_says_that_it_stays_attached_and_that_its_next_baseline_is_slowed():
     job = """
         import time, torch, stepsight
-        from stepsight.capture.cupti import Cupti
+        from stepsight.capture.torch.cupti import Cupti
 
         Cupti.attached = True
         handler = stepsight.profiled(skip=6, count=2)(time.sleep)

@@ -14,9 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for
 
 import stepsight
+from stepsight.config.settings import front_end_settings
 from stepsight.live.endpoint import Endpoint
 from stepsight.live.reading import Activity, Reading
-from stepsight.settings import front_end_settings
 
 AXIS = "trainer/global_step"
 LIVE = "stepsight/live/"
@@ -144,8 +144,8 @@ def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(liv
 def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(live_source):
     live_source.page = None
     job = """
-        import time, stepsight, stepsight.live.exporter
-        stepsight.live.exporter.TIMEOUT_S = 3600
+        import time, stepsight, stepsight.live.dcgm.exporter
+        stepsight.live.dcgm.exporter.TIMEOUT_S = 3600
         with stepsight.Profiler(skip=None) as profiler:
             for index in profiler.steps(range(15)):
                 time.sleep(0.1)

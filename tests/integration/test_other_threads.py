@@ -7,7 +7,7 @@ from support import PYTHON, run, script
 
 JOB = """
 import asyncio, concurrent.futures, ctypes, json, queue, sys, threading, time
-from stepsight.capture import other_threads
+from stepsight.capture.torch import other_threads
 
 libc, keeping_the_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 

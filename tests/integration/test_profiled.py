@@ -18,7 +18,7 @@ from support import spans, wait_for, windows
 
 import stepsight
 from stepsight import StepsightError
-from stepsight.calls.call import Board
+from stepsight.session.calls.call import Board
 
 
 @pytest.fixture(params=["quiet", "attended", "recorded"])
@@ -30,7 +30,7 @@ def profiled(request, monkeypatch):
         warm_up()
         wait_for(lambda: Board.current.quiet_until)
     elif request.param == "attended":
-        monkeypatch.setattr("stepsight.calls.controller.Controller._choose_quiet_calls", lambda self: None)
+        monkeypatch.setattr("stepsight.session.calls.driver.Controller._choose_quiet_calls", lambda self: None)
     else:
         decorator.arm()
         wait_for(lambda: Board.current.ended is not None)
@@ -271,7 +271,7 @@ def test_a_handler_can_be_pickled():
 
 
 def test_scheduled_windows_of_lone_calls(monkeypatch):
-    monkeypatch.setattr("stepsight.calls.controller.LONE_CALL_WAIT_S", 30)
+    monkeypatch.setattr("stepsight.session.calls.driver.LONE_CALL_WAIT_S", 30)
 
     @stepsight.profiled(skip=2, count=3, every=10, out_dir="stepsight-out", trackers=[])
     def handler():
@@ -388,7 +388,7 @@ def test_a_window_that_saw_no_call_waits_for_traffic_once(capfd):
 
 
 def test_no_call_waits_for_a_slow_start_or_stop(monkeypatch):
-    from stepsight.capture.torch_threads import ThreadedTorchBackend
+    from stepsight.capture.torch.threaded import ThreadedTorchBackend
 
     gates = {name: (threading.Event(), threading.Event()) for name in ("start", "stop")}
     for name, (reached, go_on) in gates.items():
@@ -424,7 +424,7 @@ def test_the_jobs_own_torch_profiler_takes_over():
 
 
 def test_a_torch_without_the_known_symbols_still_records(monkeypatch):
-    monkeypatch.setattr("stepsight.capture.kineto._SYMBOLS", ["absent"] * 5)
+    monkeypatch.setattr("stepsight.capture.torch.kineto._SYMBOLS", ["absent"] * 5)
     profiled = start(count=1)
     profiled(plain)(1)
     summary = result(profiled)

@@ -118,7 +118,7 @@ def test_an_unwritable_folder_warns_once_and_the_job_goes_on(capsys):
 @pytest.mark.provokes("StepsightError")
 def test_a_hung_analysis_is_ended_and_the_capture_is_kept(monkeypatch, capsys):
     monkeypatch.setattr("sys.executable", executable("hang", "sleep 600"))
-    monkeypatch.setattr("stepsight.results.ANALYSIS_TIMEOUT_S", 0.5)
+    monkeypatch.setattr("stepsight.session.results.ANALYSIS_TIMEOUT_S", 0.5)
     assert loop()[0].summaries == []
     assert "To try again: stepsight summarize" in capsys.readouterr().err
     assert stepsight.summarize(next(Path().glob("stepsight-out/*/*.json"))).steps.count == 3

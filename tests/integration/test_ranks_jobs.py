@@ -10,7 +10,7 @@ from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
 
 import stepsight
 from stepsight import StepsightError
-from stepsight.rank_choice import choose_ranks
+from stepsight.config.ranks import choose_ranks
 
 # Ranks with no torch, which start quickly. FAULT is a line of Python that each runs in every step.
 LOOP = """
@@ -85,8 +85,8 @@ if rank == 1 and step == 3: open("ready", "w")
 
 
 def test_a_rank_that_was_missing_is_not_waited_for_again():
-    from stepsight.gather import gather
-    from stepsight.results import Gathering
+    from stepsight.session.gather import gather
+    from stepsight.session.results import Gathering
 
     run_ranks([1], 3)
     (window,) = Path("stepsight-out").glob("2*")

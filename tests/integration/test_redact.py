@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from support import PYTHON, files_holding, query, script
 
-from stepsight import redact, summarize
-from stepsight.redact.report import redact_report
-from stepsight.tools import tool_environment
+from stepsight import summarize
+from stepsight.capture.nsys import redact
+from stepsight.capture.nsys.redact.report import redact_report
+from stepsight.system.tools import tool_environment
 
 JOB = """
     import nvtx
@@ -55,7 +56,7 @@ def test_the_report_loses_its_secrets_and_nothing_else(raw, token, nsys):
 
 
 def test_an_unknown_layout_leaves_only_a_cleaned_export(raw, token, nsys, monkeypatch):
-    monkeypatch.setattr("stepsight.redact.report._PROCESS_EVENT", 9999)
+    monkeypatch.setattr("stepsight.capture.nsys.redact.report._PROCESS_EVENT", 9999)
     kept = redact.publish(raw, Path("out/a.nsys-rep"), notes := [])
     assert list(Path("out").iterdir()) == [kept] == [Path("out/a.sqlite")]
     assert (files_holding(token, "out", nsys), raw.exists()) == ([], False)

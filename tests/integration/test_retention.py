@@ -10,9 +10,9 @@ import pytest
 from support import PYTHON, OfflineRun, run, script, windows
 
 import stepsight
-from stepsight.messages import Warner
-from stepsight.retention import hold_captures, make_room, releasing
-from stepsight.trackers.tensorboard import TensorBoardTracker
+from stepsight.summary.retention import hold_captures, make_room, releasing
+from stepsight.system.messages import Warner
+from stepsight.trackers.tensorboard.tracker import TensorBoardTracker
 
 TINY_CAP = 1e-9
 

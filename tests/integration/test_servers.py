@@ -179,7 +179,7 @@ def test_stop_after_window_ends_a_server(nsys):
 
 LONE = """
     import os, sys, time, stepsight
-    from stepsight.calls.call import Board
+    from stepsight.session.calls.call import Board
 
     @stepsight.profiled(skip=None, count=100)
     def handler():
@@ -263,7 +263,7 @@ def test_the_run_that_is_started_online(has_key):
 def test_a_cpp_exception_in_torchs_profiler_does_not_end_the_process():
     job = """
         import time, torch, stepsight
-        from stepsight.capture import kineto
+        from stepsight.capture.torch import kineto
 
         kineto._SYMBOLS = ("_ZSt17__throw_bad_allocv", *kineto._SYMBOLS[1:])
         handler = stepsight.profiled(skip=0, count=1, every=20)(lambda: time.sleep(0.02))

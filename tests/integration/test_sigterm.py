@@ -11,11 +11,11 @@ import pytest
 from servers import gunicorn, serving, uvicorn
 from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
 
-from stepsight.capture import sigterm
+from stepsight.session.sigterm import guard as sigterm
 
 LOOP = """
     import ctypes, os, signal, sys, threading, time, torch, stepsight
-    from stepsight.capture import sigterm
+    from stepsight.session.sigterm import guard as sigterm
 
     sigterm.GRACE_S, sigterm._KILL_DELAY_S = 1, {kill_delay}
     {before}
@@ -28,7 +28,7 @@ LOOP = """
 SERVER = """
     import os, signal, stepsight, torch
     from fastapi import FastAPI
-    from stepsight.capture.sigterm import SigtermGuard
+    from stepsight.session.sigterm.guard import SigtermGuard
 
     class Tracker:
         def log(self, summary, files):
@@ -48,7 +48,7 @@ SERVER = """
 
     @app.get("/ready")
     def ready():
-        recording = stepsight.calls.call.Board.current.ended is not None
+        recording = stepsight.session.calls.call.Board.current.ended is not None
         return recording and SigtermGuard.current is not None
 
     def wsgi(environment, start_response):
@@ -147,7 +147,9 @@ def test_a_server_saves_its_open_window_with_no_lifespan_hook(request, command, 
 
 
 def test_a_tracker_in_the_servers_process_gets_that_window():
-    patient = "    stepsight.calls.sigterm.HANDLER_DELAY_S = stepsight.calls.controller.HURRIED_WAIT_S = 100\n"
+    patient = (
+        "    stepsight.session.sigterm.server.HANDLER_DELAY_S = stepsight.session.calls.driver.HURRIED_WAIT_S = 100\n"
+    )
     stop_in_a_window(uvicorn("app:app", "."), SERVER.format(kind="def", tracked=True) + patient, -signal.SIGTERM)
     assert Path("logged").exists()
 
@@ -166,7 +168,7 @@ def stop_in_a_window(command, app, status):
 def test_a_servers_handler_is_called_once_in_time_and_comes_back_as_it_was():
     job = """
         import ctypes, os, signal, time, stepsight
-        from stepsight.calls import sigterm
+        from stepsight.session.sigterm import server as sigterm
 
         def flags():
             ctypes.CDLL(None).sigaction(signal.SIGTERM, None, action := ctypes.create_string_buffer(152))

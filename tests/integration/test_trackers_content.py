@@ -16,10 +16,10 @@ import stepsight
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.live.history import History
 from stepsight.live.reading import Activity, Reading
-from stepsight.messages import Warner
+from stepsight.system.messages import Warner
 from stepsight.trackers.mlflow import MlflowTracker
 from stepsight.trackers.scalars import scalars
-from stepsight.trackers.tensorboard import TensorBoardTracker
+from stepsight.trackers.tensorboard.tracker import TensorBoardTracker
 
 FP32, SYNC = DATA / "gpt-fp32.sqlite.xz", DATA / "gpt-sync.sqlite.xz"
 
@@ -117,8 +117,8 @@ def test_a_later_window_replaces_a_finding_that_is_gone(experiment, fp32):
         mlflow.send(*window)
     job = """
         import pathlib, stepsight, wandb
-        from stepsight.messages import Warner
-        from stepsight.trackers.wandb import WandbTracker
+        from stepsight.system.messages import Warner
+        from stepsight.trackers.wandb.tracker import WandbTracker
         with wandb.init() as run:
             for name in ("first", "second"):
                 WandbTracker(run, "stepsight", True, Warner()).send(stepsight.summarize(name), [])

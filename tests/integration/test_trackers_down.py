@@ -9,7 +9,7 @@ from stores import Board, broken_server
 from support import DATA, PYTHON, STEPSIGHT, run, script, windows
 
 from stepsight.live.reading import Activity, Reading
-from stepsight.messages import Warner
+from stepsight.system.messages import Warner
 from stepsight.trackers.mlflow import MlflowTracker
 
 pytestmark = pytest.mark.provokes("StepsightError")

@@ -9,8 +9,8 @@ import pytest
 from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
 
 import stepsight
-from stepsight.settings import make_settings
-from stepsight.triggers import Triggers
+from stepsight.config.settings import make_settings
+from stepsight.session.triggers import Triggers
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_command_reaches_a_job_through_its_parent(job):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user. Run it as root.")
 def test_another_user_cannot_trigger(job):
-    imports = "import os, psutil, stepsight.inbox; from stepsight.cli.trigger import trigger"
+    imports = "import os, psutil, stepsight.session.inbox; from stepsight.cli.trigger import trigger"
     assert "another user's" in run(PYTHON, "-c", f"{imports}; os.setuid(65534); trigger({job.pid})", status=1).stderr
     time.sleep(1)  # The stranger did connect, and the job has had time to look.
     assert not Path("stepsight-out").exists()

@@ -7,8 +7,8 @@ import pytest
 from oldest import PACKAGES, PINS
 from support import PYTHON, ROOT, executable, run
 
-from stepsight import doctor
-from stepsight.versions import OLDEST, too_old
+from stepsight.cli.doctor import checks as doctor
+from stepsight.system.versions import OLDEST, too_old
 
 
 def test_the_floors_are_those_that_are_tested_and_documented():

@@ -22,9 +22,10 @@ import torch
 
 import stepsight
 from stepsight.capture import ranges
-from stepsight.capture.recording import Recording
+from stepsight.session.window import Recording
 
 STEPS = 9
+LIGHTNING_MODULES = ("lightning", "frontends.lightning.steps")
 OPTIONS = {"skip": 3, "count": 3, "upload_raw": True}
 
 
@@ -136,12 +137,12 @@ def check_with_failure(job, name):
     guarded = getattr(function, "__wrapped__", None) and function.__code__.co_name == "guarded"
     for holder in (owner, *own_modules()):
         if vars(holder).get(attribute) is function:
-            setattr(holder, attribute, stepsight.engine._harmless(fail) if guarded else fail)
+            setattr(holder, attribute, stepsight.session.steps._harmless(fail) if guarded else fail)
     check(job)
 
 
 def main(front_end, *parts):
-    for module in ("lightning", "lightning_steps") if front_end == "lightning" else ("profiler", "serving"):
+    for module in LIGHTNING_MODULES if front_end == "lightning" else ("frontends.loop", "frontends.serving.decorator"):
         importlib.import_module(f"stepsight.{module}")
     with torch.profiler.profile():  # Its first start is slow.
         job = globals()[front_end]

@@ -49,7 +49,7 @@ for window in range(count):
                 x.add_(1)
             if (mode, step) == ("graphs-between", 0) or (mode, window, step) == ("graph-in-first", 0, 5):
                 use_graphs()
-    attached.append(stepsight.capture.cupti.Cupti.attached)
+    attached.append(stepsight.capture.torch.cupti.Cupti.attached)
 assert x.tolist() == [18 * count] * 8
 assert os.environ.get("TEARDOWN_CUPTI") == environment.get("TEARDOWN_CUPTI")
 print(json.dumps(attached))

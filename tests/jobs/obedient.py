@@ -9,7 +9,7 @@ import sys
 import time
 
 import stepsight
-from stepsight.capture.recording import Recording
+from stepsight.session.window import Recording
 
 COUNT = 3
 steps, torch = 0, importlib.import_module("torch") if "torch" in sys.argv else None

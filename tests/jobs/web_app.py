@@ -15,7 +15,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 import stepsight
-from stepsight.calls.call import Board
+from stepsight.session.calls.call import Board
 
 if os.environ.get("WITH_TORCH"):
     import torch  # noqa: F401

@@ -15,10 +15,12 @@ import pytest
 from exporters import FIRST_UUID, OWN_PAGE, PUBLIC, exporter, reply, serving
 from support import ROOT, STEPSIGHT, needs_public_files, run, wait_for
 
-from stepsight import StepsightError, doctor
-from stepsight.live import dcgm_holder, dcgm_page
-from stepsight.live.counters_file import check, check_file, counters
-from stepsight.live.dcgm_page import parse_page, read_page, shown
+from stepsight import StepsightError
+from stepsight.cli.doctor import checks as doctor
+from stepsight.live.dcgm import holder as dcgm_holder
+from stepsight.live.dcgm import page as dcgm_page
+from stepsight.live.dcgm.counters_file import check, check_file, counters
+from stepsight.live.dcgm.page import parse_page, read_page, shown
 
 DCGM = (*STEPSIGHT, "dcgm")
 TENSOR, SM = "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "DCGM_FI_PROF_SM_ACTIVE"

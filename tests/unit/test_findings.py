@@ -12,7 +12,7 @@ import stepsight
 from stepsight import markers
 from stepsight.analysis.findings import kernel_findings
 from stepsight.analysis.findings.matmul import kind_of
-from stepsight.capture.call_sites import CallSites
+from stepsight.capture.torch.call_sites import CallSites
 from stepsight.summary import Gpu, Kernel, Source, Steps, Summary
 
 EXPECTED = json.loads((DATA / "findings.json").read_text())

@@ -12,15 +12,15 @@ import pytest
 from exporter import OURS, exporter
 from support import wait_for
 
-from stepsight import doctor
 from stepsight.capture import device
-from stepsight.live import exporter as exporter_source
+from stepsight.cli.doctor import checks as doctor
 from stepsight.live import gpus, nvml, sources
+from stepsight.live.dcgm import exporter as exporter_source
 from stepsight.live.gpus import Gpu
 from stepsight.live.reading import Activity, Reading
 from stepsight.live.spans import Moment, Spans
-from stepsight.messages import Warner
-from stepsight.trackers import wandb_backlog
+from stepsight.system.messages import Warner
+from stepsight.trackers.wandb import backlog as wandb_backlog
 
 A, B, SLICE = (str(uuid.UUID(int=n * 0x1111_1111_1111_1111_1111)) for n in (1, 2, 3))
 

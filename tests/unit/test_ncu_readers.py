@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from support import DATA, PUBLIC, STEPSIGHT, needs_public_files, run, unpack
 
-from stepsight import StepsightError, Summary, progress, summarize
+from stepsight import StepsightError, Summary, summarize
 from stepsight.readers.ncu import report as report_reader
+from stepsight.system import progress
 
 SECTIONS = "gpt-bf16-sections.ncu-rep"
 HEADER = '"ID","Kernel Name","Block Size","Grid Size","CC","Section Name","Metric Name","Metric Unit","Metric Value"\n'

@@ -9,9 +9,9 @@ from stepsight import markers
 from stepsight.analysis.intervals import contains, intersect, length, subtract, union
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend
-from stepsight.engine import Engine
-from stepsight.settings import make_settings
-from stepsight.window import Schedule
+from stepsight.config.settings import make_settings
+from stepsight.session.schedule import Schedule
+from stepsight.session.steps import Engine
 
 
 def random_intervals(rng):
@@ -85,7 +85,7 @@ def test_the_engine_records_exactly_the_scheduled_steps(seed, monkeypatch):
         def stop(self):
             ranges.recorder = None
 
-    monkeypatch.setattr("stepsight.engine.choose_backend", lambda *_, **__: Listener())
+    monkeypatch.setattr("stepsight.session.steps.choose_backend", lambda *_, **__: Listener())
     schedule = random_schedule(rng)
     engine = Engine(make_settings(schedule.skip, schedule.count, schedule.every, None, [], None, False))
     steps = range(rng.choice([0, rng.randrange(30)]), rng.randrange(31, 70))

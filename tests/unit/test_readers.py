@@ -208,7 +208,7 @@ def test_batches_join_to_the_same_result_and_show_their_progress(monkeypatch, ca
     monkeypatch.setattr(database, "BATCH_BYTES", 2**14)
     monkeypatch.setattr(database, "BATCH_ROWS", 269)
     monkeypatch.setattr(torch_trace, "BATCH_EVENTS", 99)
-    monkeypatch.setattr("stepsight.progress._QUIET_S", 0)
+    monkeypatch.setattr("stepsight.system.progress._QUIET_S", 0)
     assert list(map(figures, files)) == expected
     said = capsys.readouterr().err
     ends = (r"kernel rows .#+. (\d)/\1", r"metrics rows .#+. (\d+)/\1", r"reading .#+. (\d)/\1 MiB", r"(\d+)/\1 events")

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepsight.config.settings import Selection
 from stepsight.readers.tables import BLOCK, GRID
-from stepsight.settings import Selection
 
 TIME_SHARE = 0.905
 TENSOR_TIME_SHARE = 0.96  # Of the kernels that use tensor cores, so that their total comes out right.

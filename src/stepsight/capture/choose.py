@@ -16,14 +16,14 @@ from stepsight.capture.external import (
     tool_attached,
 )
 from stepsight.capture.host_clock import HostClockBackend
-from stepsight.capture.ncu import NcuBackend
-from stepsight.capture.nsys import NsysBackend, NsysSession
-from stepsight.capture.nsys_ranks import SharedNsysBackend
-from stepsight.capture.torch_profiler import TorchBackend
-from stepsight.capture.torch_state import FORKED_IN_WINDOW, Inherited, torch_profiler_in_use
-from stepsight.capture.torch_threads import ThreadedTorchBackend
-from stepsight.messages import Warner
-from stepsight.settings import Selection, launch_details
+from stepsight.capture.ncu.backend import NcuBackend
+from stepsight.capture.nsys.backend import NsysBackend, NsysSession
+from stepsight.capture.nsys.ranks import SharedNsysBackend
+from stepsight.capture.torch.backend import TorchBackend
+from stepsight.capture.torch.state import FORKED_IN_WINDOW, Inherited, torch_profiler_in_use
+from stepsight.capture.torch.threaded import ThreadedTorchBackend
+from stepsight.config.settings import Selection, launch_details
+from stepsight.system.messages import Warner
 
 NO_CUDA_YET = (
     "The job had not started CUDA. torch's profiler would start it, and no process forked later could use a GPU. "

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from stepsight.capture import device
 from stepsight.capture.backend import Backend
-from stepsight.messages import Warner, say
-from stepsight.settings import launch_details
+from stepsight.config.settings import launch_details
+from stepsight.system.messages import Warner, say
 
 FORKED_UNDER_NSYS = (
     "This process was forked, and nsys doesn't follow a fork, so the process records its own window. For nsys, start "

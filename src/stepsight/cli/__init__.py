@@ -10,13 +10,13 @@ import typer
 
 from stepsight.cli.compare import compare
 from stepsight.cli.dcgm import dcgm
-from stepsight.cli.doctor import doctor
+from stepsight.cli.doctor.command import doctor
 from stepsight.cli.output import show
 from stepsight.cli.run import run
 from stepsight.cli.summarize import summarize
 from stepsight.cli.trigger import trigger
 from stepsight.errors import StepsightError
-from stepsight.messages import debug, say
+from stepsight.system.messages import debug, say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(context_settings={"allow_interspersed_args": False})(run)

@@ -10,7 +10,7 @@ import typer
 from stepsight.cli.loading import lasting_imports
 from stepsight.cli.output import check_page_path, print_result, write_page
 from stepsight.errors import StepsightError
-from stepsight.messages import say
+from stepsight.system.messages import say
 
 
 def compare(
@@ -28,7 +28,7 @@ def compare(
 ) -> None:
     """Compare two runs. Says what changed per step, and whether it is more than noise."""
     with lasting_imports():
-        from stepsight import comparing
+        from stepsight.api import comparing
 
     check_page_path(html)
     comparison = comparing.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)

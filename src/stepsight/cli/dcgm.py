@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stepsight.cli.output import check_replaceable, show, writing
-from stepsight.messages import say
-from stepsight.report.formats import printable
+from stepsight.summary.formats import printable
+from stepsight.system.messages import say
 
 if TYPE_CHECKING:
-    from stepsight.live.counters_file import Report
-    from stepsight.live.counters_lines import Severity
-    from stepsight.live.dcgm_page import GpuFigures
+    from stepsight.live.dcgm.counters_file import Report
+    from stepsight.live.dcgm.counters_lines import Severity
+    from stepsight.live.dcgm.page import GpuFigures
 
 dcgm = typer.Typer(help="Set up and read NVIDIA's dcgm-exporter.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -29,7 +29,7 @@ _Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")
 @dcgm.command()
 def counters() -> None:
     """Print a counters file that turns on tensor, SM and DRAM activity and PCIe traffic."""
-    from stepsight.live import counters_file
+    from stepsight.live.dcgm import counters_file
 
     show(counters_file.counters(), end="")
 
@@ -43,7 +43,7 @@ def check(
     json: _Json = False,
 ) -> None:
     """Say what is wrong with a counters file, or missing from it. Exits with 1 if it has a fault."""
-    from stepsight.live.counters_file import check_file
+    from stepsight.live.dcgm.counters_file import check_file
 
     report = check_file(file)
     if fix is not None:
@@ -68,7 +68,7 @@ def read(
     json: _Json = False,
 ) -> None:
     """Show each GPU's tensor, SM and DRAM activity and PCIe traffic."""
-    from stepsight.live.dcgm_page import read_page
+    from stepsight.live.dcgm.page import read_page
 
     page = read_page(source)
     if json:
@@ -112,8 +112,8 @@ def _show_report(file: str, report: Report, offer_fix: bool) -> None:
 
 
 def _gpu_lines(gpu: GpuFigures) -> list[str]:
-    from stepsight.live.dcgm_fields import FIELDS
-    from stepsight.report.formats import NOT_MEASURED, as_pct, as_size
+    from stepsight.live.dcgm.fields import FIELDS
+    from stepsight.summary.formats import NOT_MEASURED, as_pct, as_size
 
     def cell(figure: str) -> str:
         if (value := getattr(gpu, figure)) is None:

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from stepsight.cli.output import show
+from stepsight.config.ranks import choose_ranks
+from stepsight.config.settings import check_measure, make_selection, set_live_options
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.rank_choice import choose_ranks
-from stepsight.settings import check_measure, make_selection, set_live_options
 
 
 class Tool(str, Enum):

@@ -16,7 +16,7 @@ import typer
 from stepsight.cli.loading import lasting_imports
 from stepsight.cli.output import check_page_path, print_result, write_page
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.messages import say
+from stepsight.system.messages import say
 
 if TYPE_CHECKING:
     from stepsight.trackers.store import Send
@@ -81,7 +81,7 @@ def summarize(
 def _log(send: Send, prefix: str, targets: tuple[str | None, ...]) -> None:
     """One tracker's failure doesn't keep the results from the others."""
     from stepsight.trackers.afterwards import log_to_folder, log_to_mlflow_run
-    from stepsight.trackers.wandb_finished import log_to_finished_run
+    from stepsight.trackers.wandb.finished import log_to_finished_run
 
     failures = []
     with redirect_stdout(sys.stderr):

@@ -17,7 +17,7 @@ def trigger(pid: Annotated[int, typer.Argument(min=1, help="The job, or a proces
         raise StepsightError("`stepsight trigger` needs Linux. Elsewhere, call arm() in the job.")
     import psutil
 
-    from stepsight.inbox import knock
+    from stepsight.session.inbox import knock
 
     try:
         pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]

@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from stepsight.capture.external import tool_attached
+from stepsight.config.settings import disabled
 from stepsight.errors import StepsightError
 from stepsight.launcher.dry_run import describe
 from stepsight.launcher.job import Job, NotLaunched, private_folder
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
 from stepsight.launcher.signals import exit_like, restore_for_exec
-from stepsight.messages import warn
-from stepsight.settings import disabled
+from stepsight.system.messages import warn
 
 __all__ = ["describe_launch", "launch", "working_nsys"]
 

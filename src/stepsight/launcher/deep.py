@@ -12,8 +12,7 @@ from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.analysis.steps import find_scope
 from stepsight.capture.keeping import copy_report, remove_fragments
-from stepsight.capture.ncu import REPORT_FILE
-from stepsight.ending import ended_ranks
+from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare
 from stepsight.launcher.ncu.checks import prepare
@@ -22,14 +21,15 @@ from stepsight.launcher.ncu.reporting import settle_start
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import run_under_ncu
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
-from stepsight.messages import Warner, log_failure, say, warn
 from stepsight.readers import read
 from stepsight.readers.ncu.report import read_report
 from stepsight.readers.tables import Capture
-from stepsight.results import show
-from stepsight.retention import hold_captures, releasing
+from stepsight.session.ending import ended_ranks
+from stepsight.session.results import show
 from stepsight.summary import SUMMARY_FILE, Summary
-from stepsight.trackers.wandb_handover import Handover
+from stepsight.summary.retention import hold_captures, releasing
+from stepsight.system.messages import Warner, log_failure, say, warn
+from stepsight.trackers.wandb.handover import Handover
 
 
 def deep_request(request: Request) -> Request:

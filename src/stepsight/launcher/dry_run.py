@@ -6,13 +6,13 @@ import json
 import shlex
 from pathlib import Path
 
-from stepsight.capture.ncu import REPORT_FILE
+from stepsight.capture.ncu.backend import REPORT_FILE
+from stepsight.config.settings import LAUNCH_VARIABLE, Selection
 from stepsight.launcher.job import Job, NotLaunched, supervisor_command
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import launch_command
-from stepsight.messages import warn
-from stepsight.settings import LAUNCH_VARIABLE, Selection
-from stepsight.tools import find_tool
+from stepsight.system.messages import warn
+from stepsight.system.tools import find_tool
 
 _SESSION = "stepsight-SESSION"
 

@@ -17,15 +17,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsight.ending import END_NOW, ended_ranks
+from stepsight.config.settings import LAUNCH_VARIABLE
 from stepsight.errors import StepsightError
-from stepsight.launcher import processes, supervisor
+from stepsight.launcher import supervisor
 from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
-from stepsight.messages import say, warn
-from stepsight.settings import LAUNCH_VARIABLE
-from stepsight.sockets import bound, is_own
-from stepsight.tools import tool_environment
-from stepsight.watchdog import WATCHED, Watchdog, guarding_job
+from stepsight.session.ending import END_NOW, ended_ranks
+from stepsight.system import processes
+from stepsight.system.messages import say, warn
+from stepsight.system.sockets import bound, is_own
+from stepsight.system.tools import tool_environment
+from stepsight.system.watchdog import WATCHED, Watchdog, guarding_job
 
 NO_WINDOW = (
     "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "

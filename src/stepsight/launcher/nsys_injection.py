@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from stepsight.launcher import processes
-from stepsight.tools import INJECTED, tool_environment
-from stepsight.watchdog import Watchdog
+from stepsight.system import processes
+from stepsight.system.tools import INJECTED, tool_environment
+from stepsight.system.watchdog import Watchdog
 
 _LOOK_S = 0.05
 # The library fails CUDA's start too, and is loaded by then. Under another spelling, the loader looks for it again.

@@ -15,9 +15,9 @@ from pathlib import Path
 from stepsight.capture.backend import Recorded
 from stepsight.capture.external import NO_WINDOW_EXPECTED, tool_attached
 from stepsight.capture.keeping import remove_fragments, remove_if_empty
-from stepsight.capture.nsys import ROOM_MIB, START_TIMEOUT_S, NsysSession
+from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSession
+from stepsight.config.settings import DEFAULTS
 from stepsight.errors import StepsightError
-from stepsight.launcher import processes
 from stepsight.launcher.job import (
     NO_WINDOW,
     Ending,
@@ -31,12 +31,12 @@ from stepsight.launcher.job import (
     supervisor_command,
 )
 from stepsight.launcher.nsys_injection import removable_injection
-from stepsight.messages import Warner, say, warn
-from stepsight.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
-from stepsight.settings import DEFAULTS
-from stepsight.sockets import peer_pid
-from stepsight.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
-from stepsight.versions import too_old
+from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
+from stepsight.system import processes
+from stepsight.system.messages import Warner, say, warn
+from stepsight.system.sockets import peer_pid
+from stepsight.system.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
+from stepsight.system.versions import too_old
 
 _SHUTDOWN_WAIT_S = 15
 
@@ -151,7 +151,7 @@ def _finish_windows(session: NsysSession) -> None:
 
 def _publish_without_a_worker(window: Recorded) -> None:
     if window.raw is not None and window.raw.exists():
-        from stepsight.redact import publish  # It loads pandas.
+        from stepsight.capture.nsys.redact import publish  # It loads pandas.
 
         kept = shlex.quote(str(publish(window.raw, window.file, [])))
         say(f"a report has no summary. To try again: stepsight summarize {kept}")

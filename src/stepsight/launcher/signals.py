@@ -8,7 +8,7 @@ import signal
 from contextlib import suppress
 from typing import NoReturn
 
-from stepsight.launcher.processes import send
+from stepsight.system.processes import send
 
 # A terminal sends these to every process of its job. The rest come from `kill` or a scheduler, for one process.
 _TO_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP)

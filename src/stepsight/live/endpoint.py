@@ -15,9 +15,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
 from stepsight.errors import StepsightError
-from stepsight.forks import in_forked_children
 from stepsight.live.reading import Reading
-from stepsight.messages import say
+from stepsight.system.forks import in_forked_children
+from stepsight.system.messages import say
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary

@@ -11,13 +11,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stepsight.config.settings import Settings, launch_details
 from stepsight.live.gpus import Gpu, job_gpus
 from stepsight.live.history import History
 from stepsight.live.reading import Reading
 from stepsight.live.sources import Source, Sources
 from stepsight.live.spans import SHORTEST_S, Moment, Spans
-from stepsight.messages import Warner
-from stepsight.settings import Settings, launch_details
+from stepsight.system.messages import Warner
 
 if TYPE_CHECKING:
     from stepsight.live.endpoint import Endpoint

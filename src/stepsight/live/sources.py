@@ -8,7 +8,7 @@ from typing import Protocol
 from stepsight.live import nvml
 from stepsight.live.gpus import Gpu
 from stepsight.live.reading import Activity
-from stepsight.messages import Warner, say
+from stepsight.system.messages import Warner, say
 
 
 class Source(Protocol):
@@ -32,7 +32,7 @@ class Sources:
         self._url, self._warner, self._quiet = dcgm_url, warner, quiet
         self._nvml = nvml.load()
         if dcgm_url:
-            from stepsight.live.exporter import ExporterSource
+            from stepsight.live.dcgm.exporter import ExporterSource
 
             self._exporter = ExporterSource
 

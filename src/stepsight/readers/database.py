@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stepsight.progress import Progress
 from stepsight.readers.pages import NotPlain, Pages
 from stepsight.readers.tables import UNKNOWN
+from stepsight.system.progress import Progress
 
 BATCH_BYTES = 2**21  # Of pages.
 BATCH_ROWS = 100_000  # Of a query.

@@ -9,7 +9,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from stepsight.progress import Progress
+from stepsight.system.progress import Progress
 
 _T = TypeVar("_T")
 

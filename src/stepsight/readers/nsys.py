@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.errors import StepsightError
-from stepsight.messages import say
 from stepsight.readers import tables
 from stepsight.readers.database import Database
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
-from stepsight.tools import find_tool, gist, run_tool
+from stepsight.system.messages import say
+from stepsight.system.tools import find_tool, gist, run_tool
 
 EXPORT_TIMEOUT_S = 3600
 _SLOW_REPORT_BYTES = 20e6

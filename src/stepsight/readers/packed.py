@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stepsight.errors import StepsightError
-from stepsight.progress import Progress
+from stepsight.system.progress import Progress
 
 _GZIP, _XZ = MAGIC = (b"\x1f\x8b", b"\xfd7zXZ")
 MAX_UNPACKED_BYTES = 8 * 2**30

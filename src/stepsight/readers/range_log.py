@@ -1,4 +1,4 @@
-"""The log of ranges in a server's torch trace. `capture/torch_threads.py` writes it, on Python's clock."""
+"""The log of ranges in a server's torch trace. `capture/torch/threaded.py` writes it, on Python's clock."""
 
 from __future__ import annotations
 

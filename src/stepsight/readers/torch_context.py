@@ -48,7 +48,7 @@ def matrix_operators(operators: list[tuple[str, bytes]], kernels: Iterable[bytes
 
 
 class Sites(Struct):
-    """`capture/call_sites.py` writes it."""
+    """`capture/torch/call_sites.py` writes it."""
 
     lines: list[str]
     times: list[int]  # Nanoseconds after the clock mark.

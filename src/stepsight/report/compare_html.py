@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.report import compare_view as view
-from stepsight.report.formats import as_ms, clip
+from stepsight.summary.formats import as_ms, clip
 
 if TYPE_CHECKING:
     from stepsight.summary.comparison import Comparison

@@ -6,7 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from stepsight.report import compare_view as view
-from stepsight.report.formats import clip, printable
+from stepsight.summary.formats import clip, printable
 
 if TYPE_CHECKING:
     from stepsight.summary.comparison import Comparison

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepsight.report.formats import NOT_MEASURED, as_ms, as_pct, as_size
+from stepsight.summary.formats import NOT_MEASURED, as_ms, as_pct, as_size
 
 if TYPE_CHECKING:
     from stepsight.summary.comparison import Change, Comparison, Figure, Side

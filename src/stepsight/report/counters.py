@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepsight.report.formats import NOT_MEASURED, as_pct
+from stepsight.summary.formats import NOT_MEASURED, as_pct
 
 if TYPE_CHECKING:
     from stepsight.summary import Advice, Kernel, Summary

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from stepsight.report.formats import as_ms, clip, per_unit
+from stepsight.summary.formats import as_ms, clip, per_unit
 
 if TYPE_CHECKING:
     from stepsight.summary import Finding, Summary

@@ -6,9 +6,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepsight.report import counters, findings, formats, tables, view
+from stepsight.report import counters, findings, tables, view
 from stepsight.report.kernel_table import kernel_table
 from stepsight.report.timeline import picture
+from stepsight.summary import formats
 
 if TYPE_CHECKING:
     import jinja2

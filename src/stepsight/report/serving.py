@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from stepsight.report.formats import as_ms, as_size
+from stepsight.summary.formats import as_ms, as_size
 
 if TYPE_CHECKING:
     from stepsight.summary import Percentiles, Serving

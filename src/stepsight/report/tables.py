@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.report import counters, serving
-from stepsight.report.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
 from stepsight.report.view import TENSOR_CORE_WORDS
+from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary

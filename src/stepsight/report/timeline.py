@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from stepsight.report.formats import as_ms, clip
 from stepsight.report.view import KINDS
+from stepsight.summary.formats import as_ms, clip
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stepsight.markers import SERVING
 from stepsight.report import findings, serving
-from stepsight.report.formats import as_count, as_ms, as_pct, per_unit
+from stepsight.summary.formats import as_count, as_ms, as_pct, per_unit
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary

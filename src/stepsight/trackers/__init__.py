@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from stepsight.classes import is_a
+from stepsight.config.settings import DEFAULT_OUT_DIR, launch_details
 from stepsight.live.reading import Reading
-from stepsight.messages import Warner
-from stepsight.settings import DEFAULT_OUT_DIR, launch_details
 from stepsight.summary import Summary
+from stepsight.system.classes import is_a
+from stepsight.system.messages import Warner
 from stepsight.trackers.afterwards import leave_stores
 from stepsight.trackers.logger import LoggerTracker
 from stepsight.trackers.lookup import Stores, kind_of
 from stepsight.trackers.store import Store
-from stepsight.trackers.wandb import WandbTracker
-from stepsight.trackers.wandb_handover import leave_runs
-from stepsight.trackers.wandb_rows import Rows
+from stepsight.trackers.wandb.handover import leave_runs
+from stepsight.trackers.wandb.rows import Rows
+from stepsight.trackers.wandb.tracker import WandbTracker
 
 
 class Tracker(Protocol):

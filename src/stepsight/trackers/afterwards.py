@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.messages import Warner
 from stepsight.summary import Summary
+from stepsight.system.messages import Warner
 from stepsight.trackers.mlflow import NEW_RUN, MlflowTracker, import_mlflow, local_path
 from stepsight.trackers.store import Send, Store
-from stepsight.trackers.tensorboard import TensorBoardTracker
+from stepsight.trackers.tensorboard.tracker import TensorBoardTracker
 
 _STORES_FILE = "stores.json"
 # MLflow's own defaults try for a quarter of an hour.

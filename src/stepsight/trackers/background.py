@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from stepsight.messages import Warner
+from stepsight.system.messages import Warner
 
 PATIENCE_S = 2  # For a window, between steps.
 

@@ -11,7 +11,7 @@ import msgspec
 
 from stepsight.errors import StepsightError
 from stepsight.live.reading import Activity, Reading
-from stepsight.messages import warn
+from stepsight.system.messages import warn
 
 _START = re.compile(r'"?gpu"?([,;\t])"?ended_at')
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from stepsight.classes import is_a
-from stepsight.messages import Warner, attempt_quietly, say
+from stepsight.system.classes import is_a
+from stepsight.system.messages import Warner, attempt_quietly, say
 from stepsight.trackers.mlflow import MlflowTracker, active_run_id, import_mlflow
 from stepsight.trackers.store import Store
-from stepsight.trackers.tensorboard import TensorBoardTracker, folder_of
+from stepsight.trackers.tensorboard.tracker import TensorBoardTracker, folder_of
 
 
 def kind_of(target: Any) -> str | None:

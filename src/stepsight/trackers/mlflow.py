@@ -21,9 +21,9 @@ from typing import Any
 
 from stepsight.errors import StepsightError, describe
 from stepsight.live.reading import Reading
-from stepsight.messages import Warner, say
-from stepsight.report.formats import clip
 from stepsight.summary import Summary
+from stepsight.summary.formats import clip
+from stepsight.system.messages import Warner, say
 from stepsight.trackers.background import Background
 from stepsight.trackers.scalars import axis_step, chart_scalars, finding_figures, scalars, words
 from stepsight.trackers.store import FINAL_PATIENCE_S, Store, later_command

@@ -13,9 +13,9 @@ from typing import Any
 
 from stepsight.errors import StepsightError, describe
 from stepsight.live.reading import Reading
-from stepsight.messages import Warner, log_failure
-from stepsight.retention import hold_for_upload, releasing
 from stepsight.summary import Summary
+from stepsight.summary.retention import hold_for_upload, releasing
+from stepsight.system.messages import Warner, log_failure
 from stepsight.trackers.background import PATIENCE_S, Background
 
 FINAL_PATIENCE_S = 20

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepsight.report import counters, findings
-from stepsight.report.formats import clip, per_unit
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
+from stepsight.summary.formats import clip, per_unit
 
 MAX_KERNEL_ROWS = 1000
 _MOST_BARS = 12

@@ -6,8 +6,8 @@ import math
 
 from stepsight.analysis.compare.run import Run, positive
 from stepsight.analysis.noise import judge
-from stepsight.report.formats import as_ms
 from stepsight.summary.comparison import Basis, Change, Comparison, Gate
+from stepsight.summary.formats import as_ms
 
 # Allowances for what differs between two runs of one job, which no window's own steps can show.
 GPU_DRIFT_PCT = 2

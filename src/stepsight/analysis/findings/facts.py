@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from stepsight.readers.tables import Capture
-from stepsight.report.formats import as_size, as_time, per_unit
 from stepsight.summary import Kernel, Summary
+from stepsight.summary.formats import as_size, as_time, per_unit
 
 
 @dataclass

@@ -14,7 +14,7 @@ from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_
 from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
 from stepsight.analysis.units import duration, ms
-from stepsight.report.formats import as_time
+from stepsight.summary.formats import as_time
 
 MANY_SYNCS = 5  # In a step.
 _MOST_PHASES = 30

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from stepsight.analysis.findings import QUIET_BELOW_PCT
 from stepsight.analysis.ranks.straggler import Straggling
 from stepsight.analysis.units import pct
-from stepsight.report.formats import as_ms, clip, per_unit
 from stepsight.summary import Finding, Summary
+from stepsight.summary.formats import as_ms, clip, per_unit
 from stepsight.summary.ranks import Rank, name_ranks
 
 _EXPOSED = "exposed-communication"

@@ -13,17 +13,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepsight.capture.external import tool_attached
+from stepsight.config.settings import Selection
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.launcher import processes
 from stepsight.launcher.job import NotLaunched
 from stepsight.launcher.ncu import trial_job
 from stepsight.launcher.ncu.commands import LOCAL_SOCKET, NO_WAIT, Commands
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import log, metrics
-from stepsight.settings import Selection
-from stepsight.tools import find_tool, gist, run_tool, tool_environment
-from stepsight.watchdog import WATCHED
+from stepsight.system import processes
+from stepsight.system.tools import find_tool, gist, run_tool, tool_environment
+from stepsight.system.watchdog import WATCHED
 
 ANY_CHIP = (metrics.DURATION, metrics.TENSOR, r"regex:^sm__ops_path_tensor_src_.*\.sum$")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepsight.capture.ncu import DEFAULT_SERVER_LAUNCHES
+from stepsight.capture.ncu.backend import DEFAULT_SERVER_LAUNCHES
+from stepsight.config.settings import Selection
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import metrics
-from stepsight.settings import Selection
-from stepsight.tools import known_options, nsys_path
+from stepsight.system.tools import known_options, nsys_path
 
 DEFAULT_LAUNCHES = 50
 DEFAULT_LAUNCHES_WITH_SOURCE = 5

@@ -12,14 +12,14 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from stepsight.launcher import processes
 from stepsight.launcher.ncu import measurement
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.process_tracker import ProcessTracker
 from stepsight.launcher.ncu.window_server import WindowServer
-from stepsight.messages import warn
-from stepsight.sockets import peer_pid
+from stepsight.system import processes
+from stepsight.system.messages import warn
+from stepsight.system.sockets import peer_pid
 
 _LOOK_S = 0.2
 _ANSWER_S = 0.01

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 
+from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError
-from stepsight.launcher import processes
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.request import Request
-from stepsight.messages import warn
-from stepsight.settings import Selection
+from stepsight.system import processes
+from stepsight.system.messages import warn
 
 _NO_LAUNCH = Selection(launch_skip=10**9)
 _MOST_TRIES = 3

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError
-from stepsight.launcher import processes
 from stepsight.launcher.job import start_tool
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.relay import Relay
-from stepsight.progress import Progress
 from stepsight.readers.ncu import log
-from stepsight.settings import Selection
-from stepsight.tools import gist, tool_environment
+from stepsight.system import processes
+from stepsight.system.progress import Progress
+from stepsight.system.tools import gist, tool_environment
 
 ATTACH_TIMEOUT_S = 20
 SILENCE_S = 600  # Far over the slowest launch, since a healthy ncu says nothing while it measures one.

@@ -11,19 +11,19 @@ from pathlib import Path
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
 from stepsight.capture.keeping import or_set_aside, remove_fragments, write_whole
-from stepsight.capture.ncu import REPORT_FILE
-from stepsight.capture.recording import new_folder
-from stepsight.launcher import processes
+from stepsight.capture.ncu.backend import REPORT_FILE
+from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.launcher.job import NO_WINDOW, Job
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import Ran, run_under_ncu
 from stepsight.launcher.ncu.scan import marks_steps, serves
-from stepsight.messages import Warner, say, warn
-from stepsight.results import ANALYSIS_TIMEOUT_S, show
-from stepsight.settings import DEFAULT_OUT_DIR
+from stepsight.session.results import ANALYSIS_TIMEOUT_S, show
+from stepsight.session.window import new_folder
 from stepsight.summary import SUMMARY_FILE
-from stepsight.trackers.wandb_handover import Handover
+from stepsight.system import processes
+from stepsight.system.messages import Warner, say, warn
+from stepsight.trackers.wandb.handover import Handover
 
 
 def settle_start(request: Request, job: Job) -> Request:

@@ -13,9 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepsight.capture.ncu import REPORT_FILE
-from stepsight.ending import END_NOW, forget_ended_ranks
-from stepsight.launcher import processes
+from stepsight.capture.ncu.backend import REPORT_FILE
+from stepsight.config.settings import Selection
 from stepsight.launcher.job import (
     Ending,
     Job,
@@ -32,10 +31,11 @@ from stepsight.launcher.ncu.guard import Guard
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.window_server import WindowServer
-from stepsight.messages import say
 from stepsight.readers.ncu import log
-from stepsight.settings import Selection
-from stepsight.tools import gist, tool_environment
+from stepsight.session.ending import END_NOW, forget_ended_ranks
+from stepsight.system import processes
+from stepsight.system.messages import say
+from stepsight.system.tools import gist, tool_environment
 
 _START_TIMEOUT_S = 60
 _REPORT_TIMEOUT_S = 600  # Where ncu runs the job again and again, it builds the report only afterwards.

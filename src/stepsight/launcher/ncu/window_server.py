@@ -1,4 +1,4 @@
-"""Answering the job when its window opens and closes. `capture/ncu.py` is the other side."""
+"""Answering the job when its window opens and closes. `capture/ncu/backend.py` is the other side."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.capture.keeping import copy_report
-from stepsight.capture.ncu import ANSWER_TIMEOUT_S, REPORT_FILE
+from stepsight.capture.ncu.backend import ANSWER_TIMEOUT_S, REPORT_FILE
+from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import accept_own, listen
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
-from stepsight.messages import log_failure, warn
-from stepsight.settings import Selection
+from stepsight.system.messages import log_failure, warn
 
 
 class WindowServer:

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
-from stepsight.progress import Progress
 from stepsight.readers.ncu import metrics
 from stepsight.readers.ncu.export import parse_csv
 from stepsight.readers.ncu.launches import Counters
-from stepsight.tools import find_tool, known_options, tool_environment
+from stepsight.system.progress import Progress
+from stepsight.system.tools import find_tool, known_options, tool_environment
 
 
 def import_report(path: Path) -> Counters:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from stepsight.tools import COUNTERS_HINT
+from stepsight.system.tools import COUNTERS_HINT
 
 MESSAGE = re.compile(r"==(PROF|ERROR|WARNING)==")
 NO_LAUNCHES = (

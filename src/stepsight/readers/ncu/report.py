@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.errors import StepsightError
-from stepsight.progress import Progress
 from stepsight.readers.ncu import extract, log, metrics
 from stepsight.readers.ncu.importer import import_report
 from stepsight.readers.ncu.launches import Counters, Launch
 from stepsight.summary import Advice
-from stepsight.tools import own_python_path
+from stepsight.system.progress import Progress
+from stepsight.system.tools import own_python_path
 
 MAX_PROCESS_BYTES = 700 * 2**20
 

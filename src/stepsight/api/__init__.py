@@ -1,0 +1,6 @@
+"""`summarize` and `compare`: from files to their summary or comparison."""
+
+from stepsight.api.comparing import compare
+from stepsight.api.summarizing import summarize
+
+__all__ = ["compare", "summarize"]

@@ -1,0 +1,1 @@
+"""Recording with Nsight Systems, and removing secrets from its reports."""

@@ -1,0 +1,161 @@
+"""Nsight Systems, through the interactive session that `stepsight run` launched the job in."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
+
+from stepsight.capture import device
+from stepsight.capture.backend import Backend, Recorded
+from stepsight.errors import StepsightError
+from stepsight.system.forks import in_forked_children
+from stepsight.system.messages import Warner
+from stepsight.system.tools import COUNTERS_HINT, gist, nsys_path, run_tool
+
+START_TIMEOUT_S = 60
+ROOM_MIB = 200  # What nsys asks for. Its recorder crashes the job if the temporary folder's disk fills.
+_AGAIN_IF_KILLED = ("/bin/sh", "-c", '"$@"; test $? -le 128 || exec "$@"', "sh")  # Or nsys would record on and on.
+_SETTLE_S = 0.25  # `nsys start` can return before the recorder inside the job has been switched on.
+
+
+@dataclass
+class NsysSession:
+    """The job starts and stops each window.
+
+    nsys writes only into `folder`, which is private. Beside each raw report there, a link says where its window's
+    files go, so that the launcher can finish a window that the job did not.
+    """
+
+    nsys: str
+    name: str
+    folder: str
+    environment: dict[str, str]
+
+    def start(self, report: Path, counters: bool) -> str | None:
+        """Start recording, or return nsys's reason for refusing."""
+        raw = Path(self.folder, f"{len(self.windows()):08}.nsys-rep")
+        command = [self.nsys, "start", f"--session={self.name}", f"--output={nsys_path(raw)}"]
+        command += ["--sample=none", "--cpuctxsw=none"] + ["--gpu-metrics-devices=cuda-visible"] * counters
+        visible = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
+        done = run_tool(*command, timeout=START_TIMEOUT_S, env=self.environment | visible)
+        if done.returncode:
+            return gist(done.stdout)
+        try:
+            raw.with_suffix(".window").symlink_to(report)
+        except OSError:
+            run_tool(self.nsys, "cancel", f"--session={self.name}", timeout=START_TIMEOUT_S, env=self.environment)
+            raise
+        try:
+            time.sleep(_SETTLE_S)
+        finally:  # Other ranks join as soon as they see this.
+            Path(self.folder, "recording").touch()
+        return None
+
+    def stop(self, turn: IO[bytes] | None = None, through: tuple[str, ...] = ()) -> Recorded:
+        """Stop in the background. The report is whole when its writer has ended, which holds `turn` until then.
+
+        `through` is a command that runs the writer.
+        """
+        Path(self.folder, "recording").unlink(missing_ok=True)
+        writer = subprocess.Popen(
+            [*through, *_AGAIN_IF_KILLED, self.nsys, "stop", f"--session={self.name}"],
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            pass_fds=[] if turn is None else [turn.fileno()],
+        )
+        return replace(self.windows()[-1], writer=writer)
+
+    @property
+    def free_mib(self) -> int:
+        return shutil.disk_usage(self.folder).free >> 20
+
+    def check_room(self) -> None:
+        if (free := self.free_mib) < ROOM_MIB:
+            where = Path(self.folder).parent
+            raise StepsightError(f"nsys needs {ROOM_MIB} MiB in {where}, which has {free}. Set TMPDIR to another disk.")
+
+    @property
+    def recording(self) -> bool:
+        return Path(self.folder, "recording").exists()
+
+    def windows(self) -> list[Recorded]:
+        links = sorted(Path(self.folder).glob("*.window"))
+        return [Recorded(link.readlink(), raw=link.with_suffix(".nsys-rep"), nsys=self.nsys) for link in links]
+
+
+class NsysBackend(Backend):
+    why_cupti_stays = "nsys has no way to detach it"
+    _last_writer: subprocess.Popen[bytes] | None = None
+    _hung = False
+    _turn: IO[bytes] | None = None  # A locked file.
+
+    def __init__(self, session: NsysSession, warner: Warner) -> None:
+        self._session = session
+        self._warner = warner
+        self._notes: list[str] = []
+
+    def take_turn(self) -> bool:
+        if not self._lock_turn():
+            return False
+        if self._session.recording and (writer := self._session.stop().writer):  # A worker died in its window.
+            writer.communicate(timeout=START_TIMEOUT_S)
+        return True
+
+    def _lock_turn(self) -> bool:
+        import fcntl
+
+        NsysBackend._end_turn()
+        NsysBackend._turn = turn = Path(self._session.folder, "turn").open("ab")  # noqa: SIM115
+        try:
+            fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def end_turn(self) -> None:
+        NsysBackend._end_turn()
+
+    @classmethod
+    def _end_turn(cls) -> None:
+        if cls._turn is not None:
+            cls._turn.close()
+            cls._turn = None
+
+    def start(self, folder: Path) -> None:
+        report = folder / "capture.nsys-rep"
+        if NsysBackend._hung:
+            raise StepsightError("nsys has stopped answering.")
+        self._session.check_room()
+        NsysBackend._hung = True  # Stays so if a wait runs out, which then holds up no later window.
+        if NsysBackend._last_writer is not None:  # A session records one window at a time.
+            try:
+                NsysBackend._last_writer.wait(START_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                raise StepsightError(f"nsys did not finish the last window within {START_TIMEOUT_S} s.") from None
+        refusal = self._session.start(report, counters=True)
+        failure = self._session.start(report, counters=False) if refusal else None
+        NsysBackend._hung = False
+        if failure:
+            raise StepsightError(f"nsys did not start recording: {failure} `stepsight doctor` may say why.")
+        if refusal:
+            self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
+            self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
+
+    def stop(self) -> Recorded | None:
+        return self._stop()
+
+    def _stop(self, *through: str) -> Recorded:
+        recorded = self._session.stop(NsysBackend._turn, through)
+        NsysBackend._last_writer = recorded.writer
+        return replace(recorded, notes=self._notes)
+
+
+in_forked_children(NsysBackend._end_turn)

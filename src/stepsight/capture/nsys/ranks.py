@@ -1,0 +1,66 @@
+"""One nsys session for all the ranks that a launcher started. The first at a window starts it, and the others join."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import IO
+
+from stepsight.capture.backend import Recorded
+from stepsight.capture.nsys import after_lock
+from stepsight.capture.nsys.backend import START_TIMEOUT_S, NsysBackend
+from stepsight.errors import StepsightError
+from stepsight.summary.rank_folders import rank_of
+from stepsight.system.forks import in_forked_children
+
+_LEAVE_WAIT_S = 20  # For the other ranks to end their windows. It is spent beside the job.
+
+
+class SharedNsysBackend(NsysBackend):
+    _seat: IO[bytes] | None = None  # A file on which each rank that has joined holds a shared lock.
+
+    def start(self, folder: Path) -> None:
+        self._window = folder if rank_of(folder) is None else folder.parent  # A triggered window is rank zero's alone.
+        deadline = time.monotonic() + START_TIMEOUT_S * (not NsysBackend._hung)
+        while not self._join():
+            if self.take_turn():
+                return super().start(folder)
+            if time.monotonic() > deadline:
+                NsysBackend._hung = True
+                raise StepsightError("another rank is holding nsys, or nsys has stopped answering.")
+            time.sleep(0.01)
+        self.end_turn()
+
+    def stop(self) -> Recorded | None:
+        if SharedNsysBackend._seat is not None:
+            SharedNsysBackend._leave()
+            if not (self._lock_turn() and self._is_recording()):  # Or else the rank that started it has died.
+                return None
+        return self._stop(sys.executable, "-I", "-S", after_lock.__file__, str(self._seats), str(_LEAVE_WAIT_S))
+
+    @property
+    def _seats(self) -> Path:
+        return Path(self._session.folder, "seats")
+
+    def _is_recording(self) -> bool:
+        return self._session.recording and self._session.windows()[-1].file.parent.parent == self._window
+
+    def _join(self) -> bool:
+        """The lock comes first, so that nsys can't be stopped between the look and the lock."""
+        import fcntl
+
+        SharedNsysBackend._seat = seat = self._seats.open("ab+")
+        fcntl.flock(seat, fcntl.LOCK_SH)
+        if not (joined := self._is_recording()):
+            SharedNsysBackend._leave()
+        return joined
+
+    @classmethod
+    def _leave(cls) -> None:
+        if cls._seat is not None:
+            cls._seat.close()
+            cls._seat = None
+
+
+in_forked_children(SharedNsysBackend._leave)

@@ -1,0 +1,102 @@
+"""Detaching CUPTI, CUDA's tracing library, once torch's profiler has stopped.
+
+torch leaves it attached, and it then slows every CUDA call for the rest of the job. Detaching frees what those calls
+use, so a thread that is inside one can crash the process. It is done only while no other thread can run.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import ClassVar
+
+from stepsight.capture import device
+from stepsight.capture.torch.other_threads import call_alone
+from stepsight.errors import StepsightError
+from stepsight.system import versions
+
+VARIABLE = "TEARDOWN_CUPTI"
+PATIENCE_S = 2
+LINGERS = "The baseline follows an earlier window, whose tracing stays attached and slows each launch."
+_SAFE_WITH_GRAPHS = [12, 6]  # With an older CUDA, attaching again can crash even a job of one thread.
+_GRAPH_CALLS = (b'"cudaGraph', b'"cuGraph', b"StreamBeginCapture", b"StreamEndCapture")
+_MOST_NAMES = 5
+_FORCED_FLUSH = 1  # CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
+
+
+class Cupti:
+    attached: ClassVar[bool] = False  # By an earlier window, of either tool.
+    saw_graphs: ClassVar[bool] = False
+
+
+def stays_attached_note(reason: str) -> str:
+    return f"CUDA's tracing library stays attached, which slows a launch-bound job from here on: {reason}."
+
+
+def detach(cuda_version: str, trace: Path) -> str | None:
+    """Call on the job's thread, once the profiler has stopped. Where CUPTI has to stay, return the reason."""
+    if VARIABLE in os.environ:
+        return f"{VARIABLE} is set, which leaves detaching to torch"
+    version = versions.numbers(cuda_version)
+    if sys.platform != "linux" or version < _SAFE_WITH_GRAPHS:
+        return "detaching it needs Linux, and CUDA 12.6 or later"
+    Cupti.saw_graphs = Cupti.saw_graphs or _holds_graphs(trace)
+    if Cupti.saw_graphs:
+        return "the job uses CUDA graphs"
+    if (library := _library(version[0])) is None:
+        return "this build of torch has its own copy of it"
+    _check(library.cuptiActivityFlushAll(_FORCED_FLUSH))
+    if threads := call_alone(lambda: _check(library.cuptiFinalize()), prepare=device.synchronize):
+        return f"detaching it is unsafe beside threads that could call CUDA ({', '.join(threads[:_MOST_NAMES])})"
+    Cupti.attached = False
+    return None
+
+
+def _library(major_version: int) -> ctypes.PyDLL | None:
+    """The copy that torch has loaded. Calls through a PyDLL keep the GIL."""
+    with suppress(OSError):
+        return ctypes.PyDLL(f"libcupti.so.{major_version}", os.RTLD_NOLOAD)
+    return None
+
+
+def _check(status: int) -> None:
+    if status:
+        raise StepsightError(f"CUPTI gave error {status}.")
+
+
+@contextmanager
+def finishing_teardown() -> Iterator[None]:
+    """Put this around a profiler's stop. With TEARDOWN_CUPTI=1, torch starts a thread that detaches at the next call.
+
+    Left waiting, that thread would cut off the next profiler's trace, or hang the process's exit.
+    """
+    if os.environ.get(VARIABLE) != "1" or sys.platform != "linux" or not device.in_use():
+        yield
+        return
+    before = _native_threads()
+    try:
+        yield
+    finally:
+        started, deadline = _native_threads() - before, time.monotonic() + PATIENCE_S
+        with suppress(RuntimeError), device.on_job_gpu():  # After a CUDA fault, every call raises.
+            while started & _native_threads() and time.monotonic() < deadline:
+                device.capturing_graph()  # Any call does, and this one disturbs nothing.
+                time.sleep(0.001)
+            Cupti.attached = bool(started & _native_threads())
+
+
+def _holds_graphs(trace: Path) -> bool:
+    with trace.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return any(text.find(call) >= 0 for call in _GRAPH_CALLS)
+
+
+def _native_threads() -> set[int]:
+    """Those that Python didn't start."""
+    return set(map(int, os.listdir("/proc/self/task"))) - {thread.native_id for thread in threading.enumerate()}

@@ -1,0 +1,106 @@
+"""torch's profiler as the process sees it. Only one can run at a time, and a forked child inherits it."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from stepsight.capture.native_exit import skip_native_exit_handlers
+from stepsight.errors import StepsightError
+from stepsight.system.forks import in_forked_children
+
+FORKED_IN_WINDOW = "This process was forked inside a window, so torch's profiler can't start in it."
+
+
+class Inherited:
+    """What a child that was forked inside a window has of its parent's profiler."""
+
+    is_unstoppable: ClassVar[bool] = False
+    discard: ClassVar[Callable[[], None] | None] = None
+
+
+def torch_profiler_in_use() -> bool:
+    import torch
+
+    if torch.autograd._profiler_enabled() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False):
+        return True
+    # One that is warming up holds CUPTI already, and sets no flag. Finding it takes a walk of the whole heap.
+    if "ProfilerStep" not in getattr(torch.autograd.profiler.KinetoStepTracker, "_step_dict", ["ProfilerStep"]):
+        return False
+    kind, warming = torch.profiler.profile, torch.profiler.ProfilerAction.WARMUP
+    return any(
+        type(each) is kind and getattr(each, "current_action", None) == warming for each in gc.get_referrers(kind)
+    )
+
+
+def before_other_profilers(give_way: Callable[[], None]) -> Callable[[], None]:
+    """Starting a second torch profiler raises in the job, so ours stops first. Returns what undoes this."""
+    import torch
+
+    session = torch.autograd.profiler.profile
+    prepare = session._prepare_trace  # They all pass through here.
+
+    def give_way_first(*args: Any, **kwargs: Any) -> Any:
+        give_way()
+        return prepare(*args, **kwargs)
+
+    session._prepare_trace = give_way_first
+    return lambda: setattr(session, "_prepare_trace", prepare)
+
+
+def force_stop() -> None:
+    """Stop this thread's profiler if it is still on. torch's own stop gives up at its first error, as after a fault."""
+    import torch
+
+    try:
+        if torch.autograd._profiler_enabled():
+            torch.autograd._disable_profiler()
+    finally:
+        clear_running_flag()
+
+
+def clear_running_flag() -> None:
+    """Compiled code and other profilers go by this flag."""
+    import torch
+
+    torch.autograd.profiler._is_profiler_enabled = False
+
+
+@functools.cache
+def let_forked_children_exit() -> None:
+    """Call before torch's profiler starts. From then on, its exit handler waits for a thread that no child has."""
+    in_forked_children(skip_native_exit_handlers)
+
+
+def mute_inherited(traces_gpu: bool, before_stop: Callable[[], None] = lambda: None) -> None:
+    """Call in a child that was forked inside a window, so that it records nothing.
+
+    Stopping the profiler would have each of a loader's workers process all the parent's events. So that waits until
+    the child wants a profiler of its own. One that traces the GPU can't be stopped at all: it waits for CUPTI's
+    threads, which a child doesn't have. Nor can one that another thread started.
+    """
+    import torch
+
+    def refuse() -> None:
+        raise StepsightError(f"{FORKED_IN_WINDOW} Start the process with spawn, or outside stepsight's window.")
+
+    def discard() -> None:
+        if torch.autograd._profiler_enabled():
+            Inherited.discard = None
+            unhook()
+            before_stop()
+            force_stop()
+            torch.autograd._enable_record_function(True)
+
+    clear_running_flag()
+    records_this_thread = torch.autograd._profiler_enabled()
+    if records_this_thread:
+        torch.autograd._enable_record_function(False)
+    Inherited.is_unstoppable |= traces_gpu or not records_this_thread
+    if traces_gpu:
+        before_other_profilers(refuse)
+    elif records_this_thread:
+        Inherited.discard = discard
+        unhook = before_other_profilers(discard)

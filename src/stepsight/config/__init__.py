@@ -1,0 +1,1 @@
+"""The options, and what the launcher tells the job."""

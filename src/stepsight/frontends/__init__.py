@@ -1,0 +1,1 @@
+"""Front ends: they say where steps and phases begin and end, and leave the rest to the session."""

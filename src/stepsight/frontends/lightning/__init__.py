@@ -1,0 +1,1 @@
+"""What follows a Lightning Trainer. The callback itself is in `stepsight.lightning`."""

@@ -1,0 +1,74 @@
+"""Keeping a Trainer that runs only to be profiled from leaving checkpoints and second runs behind."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from stepsight.config.settings import launch_details
+from stepsight.system.classes import is_a
+
+_TUNER_FILES = (".lr_find_", ".scale_batch_size_")  # The Tuner reads these back, and removes them.
+
+
+def write_no_checkpoints(trainer: Any) -> None:
+    """The callbacks go too, since they also delete and relink earlier checkpoints."""
+    trainer.callbacks = [each for each in trainer.callbacks if not is_a(each, "Checkpoint")]
+    trainer.save_checkpoint = _SaveOnlyForTuner(trainer)
+
+
+class _SaveOnlyForTuner:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def __call__(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if os.path.basename(filepath).startswith(_TUNER_FILES):
+            type(self._trainer).save_checkpoint(self._trainer, filepath, *args, **kwargs)
+
+
+def silence_loggers() -> None:
+    """Call while a Trainer is being made: it starts its loggers' runs before any callback's hook.
+
+    WandbLogger stays, because W&B itself is disabled in a repeated run.
+    """
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        trainer = getattr(sys.modules.get(package), "Trainer", None)
+        if trainer is not None and not isinstance(trainer.loggers, _SilencedLoggers):
+            trainer.loggers = _SilencedLoggers(trainer.loggers.fget, trainer.loggers.fset)
+
+
+class _SilencedLoggers(property):
+    def __set__(self, trainer: Any, loggers: Any) -> None:
+        super().__set__(trainer, [each if is_a(each, "WandbLogger") else _SilentLogger() for each in loggers or ()])
+
+
+class _Anything:
+    """Takes any call, as a logger's `experiment` has to."""
+
+    def __getattr__(self, name: str) -> _Anything:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Anything()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Anything:
+        return _Anything()
+
+    def __getitem__(self, key: Any) -> _Anything:
+        return _Anything()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Any:
+        return iter(())
+
+
+class _SilentLogger(_Anything):
+    name, version, group_separator = "stepsight", 0, "/"
+
+    def __init__(self) -> None:
+        folder = Path(launch_details()["folder"], "logs")  # It goes when the launcher ends.
+        folder.mkdir(exist_ok=True)
+        self.save_dir = self.log_dir = self.root_dir = str(folder)

@@ -1,0 +1,1 @@
+"""NVIDIA's DCGM: dcgm-exporter's pages and counters files, and live counters from them."""

@@ -1,0 +1,1 @@
+"""Saving an open window when the job gets SIGTERM."""

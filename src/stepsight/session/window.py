@@ -1,0 +1,170 @@
+"""One window, from its start to its file."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import ClassVar
+
+from stepsight import markers
+from stepsight.capture import device, ranges
+from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.external import FORKED_UNDER_NSYS, forked_under_nsys
+from stepsight.capture.keeping import remove_fragments, remove_if_empty, writing_to
+from stepsight.capture.torch import cupti
+from stepsight.errors import StepsightError
+from stepsight.system.forks import in_forked_children
+from stepsight.system.messages import attempt_quietly
+
+ANOTHER_WINDOW = "another stepsight window is open in this process, so this one is skipped."
+
+
+class Recording:
+    active: ClassVar[Recording | None] = None  # A process records one window at a time.
+    _claim: ClassVar[threading.Lock] = threading.Lock()
+
+    def __init__(self, backend: Backend, steps: range, out_dir: Path, **facts: object) -> None:
+        """Start recording. The device must have been synchronized."""
+        self.steps = steps
+        self.whole_steps = self.cut_steps = 0
+        self.paused_at: float | None = None
+        self.notes: list[str] = []
+        self.backend = backend
+        if forked_under_nsys():
+            self.notes.append(FORKED_UNDER_NSYS)
+        self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
+        self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
+        try:
+            with Recording._claim:
+                if Recording.active is not None:
+                    raise StepsightError(ANOTHER_WINDOW)
+                Recording.active = self
+            backend.describe({"first": steps.start, "stage": facts["stage"], "global_step": facts.get("global_step")})
+            backend.start(self._folder)
+        except BaseException:
+            self._release()
+            self._remove_empty_folder()
+            raise
+        with self._stopping_on_failure():
+            cupti.Cupti.attached |= backend.sees_gpu and bool(device.in_use())
+            self._mark(markers.window_mark(**facts))
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.whole_steps or self.cut_steps)
+
+    def pause(self) -> None:
+        if self.paused_at is None:
+            self.paused_at = time.monotonic()
+            ranges.mark(markers.PAUSE)
+            device.synchronize()
+            self.backend.set_paused(True)
+
+    def resume(self) -> None:
+        """The pause's own GPU work must not hold up the next step."""
+        if self.paused_at is not None:
+            self.paused_at = None
+            device.synchronize()
+            self.backend.set_paused(False)
+
+    def stop(self) -> Recorded | None:
+        """Stop recording. A window with no step in it leaves nothing."""
+        try:
+            try:
+                self._mark_end()
+            finally:  # Even at Ctrl-C, which can come during the wait for the GPU.
+                recorded = self.backend.stop()
+        except Exception:
+            self._remove_empty_folder()
+            raise
+        finally:
+            self._release()
+        if recorded is None:
+            self._remove_empty_folder()
+            return None
+        remove_fragments(self._folder)
+        if not self.has_steps:
+            if recorded.writer is not None:
+                recorded.writer.communicate(timeout=60)
+            if recorded.raw is not None:
+                recorded.raw.unlink(missing_ok=True)
+            shutil.rmtree(self._folder)
+            return None
+        recorded.notes += self.notes
+        if cupti.Cupti.attached and self.backend.why_cupti_stays:
+            recorded.notes.append(cupti.stays_attached_note(self.backend.why_cupti_stays))
+        if recorded.steps is not None and "count" in recorded.steps:
+            recorded.steps["count"] = None if self.cut_steps else self.whole_steps
+        return recorded
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """For the rest of a constructor, once the tool has started: if that raises, nobody else can stop it."""
+        try:
+            yield
+        except BaseException:
+            with attempt_quietly("stop a window that failed to open"):
+                self.stop()
+            raise
+
+    def _mark(self, text: str) -> None:
+        if self.backend.marks:
+            ranges.mark(text)
+
+    def _mark_end(self) -> None:
+        with attempt_quietly("mark the window's end"):  # After a CUDA fault, the capture is still worth keeping.
+            self.resume()
+            if self._rank_facts:
+                self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
+            self._mark(markers.WINDOW_END)
+            self._settle()
+
+    def _new_folder(self, out_dir: Path, stage: object) -> Path:
+        return new_folder(out_dir, stage, self._name())
+
+    def _name(self) -> str:
+        return f"step{self.steps.start:06}"
+
+    def _settle(self) -> None:
+        device.synchronize()
+
+    def _release(self) -> None:
+        try:
+            self.backend.end_turn()
+        finally:
+            if Recording.active is self:
+                Recording.active = None
+
+    def _remove_empty_folder(self) -> None:
+        if self.backend.makes_file:
+            remove_fragments(self._folder)
+            remove_if_empty(self._folder)
+
+
+def new_folder(parent: Path, *parts: object) -> Path:
+    name = "-".join(str(part) for part in (time.strftime("%Y%m%d-%H%M%S"), *parts) if part)
+    with writing_to(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    return folder
+
+
+def _leave_to_parent() -> None:
+    """A window that is open at a fork goes on in the parent alone."""
+    window, Recording.active, Recording._claim = Recording.active, None, threading.Lock()
+    ranges.recorder = None
+    cupti.Cupti.attached = False
+    if window is not None:
+        window.backend.leave_to_parent()
+
+
+in_forked_children(_leave_to_parent)

@@ -1,0 +1,1 @@
+"""Processes, sockets and messages. Nothing here knows what a window is."""

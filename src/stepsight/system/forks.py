@@ -1,0 +1,28 @@
+"""Forked processes: a DataLoader's workers, gunicorn's, and the ranks of `ddp_fork`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from stepsight.system.messages import attempt_quietly
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC, in the flags of /proc/PID/stat.
+
+
+def in_forked_children(undo: Callable[[], None]) -> None:
+    """Have each forked child call `undo` first, to let go of something that stays with its parent."""
+
+    def undo_quietly() -> None:
+        with attempt_quietly("leave the parent's state behind after a fork"):
+            undo()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=undo_quietly)
+
+
+def is_forked() -> bool:
+    """Whether this process was forked with no exec. The kernel is asked, since that can precede `import stepsight`."""
+    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)

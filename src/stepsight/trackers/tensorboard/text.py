@@ -1,0 +1,82 @@
+"""A summary as the Markdown that TensorBoard's Text tab shows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from stepsight.report import findings, view
+from stepsight.summary import Finding, Summary
+from stepsight.summary.formats import NOT_MEASURED, clip
+from stepsight.trackers.tables import Chart, Table, charts, tables
+
+_MOST_KERNELS = 50
+_MAX_CELL = 200
+_BAR_WIDTH = 30
+# An underscore between letters or digits is no markup.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
+    verdict = f"**Verdict:** {_prose(view.verdict(summary))}"
+    report = [
+        f"**Window:** {_plain(view.title(summary))}",
+        verdict,
+        _table(("figure", "value", "detail"), view.headlines(summary)),
+        *(_bars(chart) for chart in charts(summary).values() if chart.bars),
+        *(f"**Note:** {_prose(note)}" for note in summary.notes),
+        _plain(where_the_page_is),
+    ]
+    made = {"verdict": verdict, "report": "\n\n".join(report)}
+    if summary.findings is not None:
+        made["findings"] = "\n\n".join(_finding(summary, each) for each in summary.findings) or verdict
+    found = tables(summary)
+    if kernels := found.get("kernels"):
+        made["kernels"] = _longest(kernels, len(summary.kernel_rows))
+    if ranks := found.get("ranks"):
+        made["ranks"] = _table(*ranks)
+    return made
+
+
+def _finding(summary: Summary, finding: Finding) -> str:
+    gain = ", ".join(filter(None, (findings.gain(summary, finding), findings.share(summary, finding))))
+    lines = [
+        f"### {_prose(findings.title(finding))}",
+        f"**{_plain(finding.id)}{gain and f', {gain}'}:** {_prose(finding.message)}",
+        f"**Fix:** {_prose(finding.fix)}",
+    ]
+    return "\n\n".join(lines)
+
+
+def _longest(kernels: Table, count: int) -> str:
+    """Without the last column, the full name, which can fill a screen."""
+    table = _table(kernels.columns[:-1], (row[:-1] for row in kernels.data[:_MOST_KERNELS]))
+    return table + f"\n\nThe page has the other {count - _MOST_KERNELS}." * (count > _MOST_KERNELS)
+
+
+def _bars(chart: Chart) -> str:
+    longest = max(ms for _, ms in chart.bars)
+    rows = [(label, ms, "█" * round(_BAR_WIDTH * ms / longest)) for label, ms in chart.bars]
+    return _table((chart.title, "ms", ""), rows)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [map(_cell, columns), ["---"] * len(columns), *(map(_cell, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.{2 if value >= 1 else 4}f}".rstrip("0").rstrip(".")
+    return NOT_MEASURED if value is None else _plain(clip(str(value), _MAX_CELL))
+
+
+def _prose(text: str) -> str:
+    return "".join(f"<code>{_plain(piece)}</code>" if code else _plain(piece) for piece, code in findings.pieces(text))
+
+
+def _plain(text: str) -> str:
+    """For use after the start of a line. Backslashes would not do: they are shown before `<` and `&`."""
+    one_line = "".join(each if each.isprintable() else " " for each in text)
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", one_line)
