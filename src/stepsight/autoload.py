@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from stepsight.config.settings import LAUNCH_VARIABLE, disabled, launch_details
+from stepsight.config.launch import LAUNCH_VARIABLE, Launch
 from stepsight.system.messages import Warner
+from stepsight.system.switches import disabled
 
 
 def callbacks() -> list[Any]:
@@ -16,10 +17,10 @@ def callbacks() -> list[Any]:
             from stepsight.lightning import LauncherCallback
             from stepsight.session.ending import follow_spawned_workers
 
-            details = launch_details()
-            if details.get("repeat"):
-                silence_loggers()
-            if details.get("flags", {}).get("stop_after_window"):
+            launch = Launch.read()
+            if launch.repeat and launch.folder:
+                silence_loggers(launch.folder)
+            if launch.flags.get("stop_after_window"):
                 follow_spawned_workers()
             return [LauncherCallback()]
     return []

@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from stepsight.config.settings import disabled
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.huggingface import TrainerSteps
 from stepsight.session.steps import Engine
 from stepsight.system.classes import is_a
+from stepsight.system.switches import disabled
 
 
 class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.capture import ranges
-from stepsight.config.settings import DEFAULT_OUT_DIR, disabled, launch_details
+from stepsight.config.launch import Launch
+from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.lightning.trial import write_no_checkpoints
 from stepsight.session.ending import WindowDone
 from stepsight.session.steps import Engine
 from stepsight.system.classes import is_a
 from stepsight.system.messages import attempt_quietly
+from stepsight.system.switches import disabled
 from stepsight.system.versions import too_old
 
 
@@ -169,5 +171,5 @@ class LauncherCallback(StepsightCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         with self._warner.attempt("turn checkpoints off"):
-            if launch_details().get("no_checkpoints"):
+            if Launch.read().no_checkpoints:
                 write_no_checkpoints(trainer)

@@ -30,7 +30,8 @@ from stepsight.system.processes import send, with_argument
 RUN = (*STEPSIGHT, "run")
 WAITING_JOB = """
     import json, os, pathlib, time, stepsight
-    session = json.loads(os.environ["STEPSIGHT_LAUNCH"])["session"]
+    launch = json.loads(os.environ["STEPSIGHT_LAUNCH"])
+    session = {"name": launch["nsys"]["session"], "folder": launch["folder"]}
     with stepsight.Profiler(skip=1, count=5) as profiler:
         for index in profiler.steps(range(8)):
             if index == 3:

@@ -11,8 +11,6 @@ from stepsight.capture.backend import Backend
 from stepsight.capture.external import (
     FORKED_UNDER_NSYS,
     ExternalBackend,
-    expect_no_window,
-    forked_under_nsys,
     tool_attached,
 )
 from stepsight.capture.host_clock import HostClockBackend
@@ -22,7 +20,8 @@ from stepsight.capture.nsys.ranks import SharedNsysBackend
 from stepsight.capture.torch.backend import TorchBackend
 from stepsight.capture.torch.state import FORKED_IN_WINDOW, Inherited, torch_profiler_in_use
 from stepsight.capture.torch.threaded import ThreadedTorchBackend
-from stepsight.config.settings import Selection, launch_details
+from stepsight.config.launch import Launch
+from stepsight.config.settings import Selection
 from stepsight.system.messages import Warner
 
 NO_CUDA_YET = (
@@ -36,6 +35,7 @@ _COMMANDS = {
 
 
 def choose_backend(
+    launch: Launch,
     selection: Selection,
     torch_reserved: bool,
     give_way: Callable[[], None],
@@ -47,17 +47,18 @@ def choose_backend(
 
     `threads` says that the steps run on other threads than this one, and `many_ranks` that other ranks record too.
     """
-    if session := launch_details().get("session"):
-        return (SharedNsysBackend if many_ranks else NsysBackend)(NsysSession(**session), warner)
-    if address := launch_details().get("ncu"):
-        return NcuBackend(selection, address)
-    if tool_attached():
+    if launch.nsys and launch.folder:
+        session = NsysSession(launch.nsys.program, launch.nsys.session, launch.folder, launch.nsys.environment)
+        return SharedNsysBackend(session, warner) if many_ranks else NsysBackend(session, warner)
+    if launch.ncu_socket:
+        return NcuBackend(selection, launch.ncu_socket, makes_file=not launch.launcher_reports)
+    if tool_attached(launch):
         if selection != Selection():
             warner.warn("launch_skip, launch_count and kernel can't reach your own profiler. Give it its own flags.")
         return ExternalBackend(warner)
-    if forked_under_nsys():
+    if launch.forked_under_nsys:
         warner.warn(FORKED_UNDER_NSYS)
-        expect_no_window()
+        launch.replies.expect_no_window()
         if "torch" not in sys.modules:
             return HostClockBackend("The job has not loaded torch, so its GPU work was not recorded.")
     if "torch" not in sys.modules:
@@ -75,7 +76,7 @@ def choose_backend(
     return ThreadedTorchBackend(give_way) if threads else TorchBackend(give_way)
 
 
-def advise_on_tool(tool: str | None, warner: Warner) -> None:
-    if tool in _COMMANDS and not tool_attached() and not forked_under_nsys():
+def advise_on_tool(launch: Launch, tool: str | None, warner: Warner) -> None:
+    if tool in _COMMANDS and not tool_attached(launch) and not launch.forked_under_nsys:
         command = f"{_COMMANDS[tool]} {shlex.join(sys.orig_argv)}"
         warner.warn(f"{tool} has to start the job, so torch.profiler records instead. For {tool}, run:\n  {command}")

@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from stepsight.capture import device
 from stepsight.capture.backend import Backend
-from stepsight.config.settings import launch_details
+from stepsight.config.launch import Launch
 from stepsight.system.messages import Warner, say
 
 FORKED_UNDER_NSYS = (
     "This process was forked, and nsys doesn't follow a fork, so the process records its own window. For nsys, start "
     "workers with spawn, as ddp, ddp_spawn and `uvicorn --workers` do."
 )
-NO_WINDOW_EXPECTED = "no-window-expected"  # A file in the launcher's folder.
 _SIGNS = ("NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR", "CUDA_INJECTION64_PATH")
 
 
-def tool_attached() -> bool:
-    return any(os.environ.get(name) for name in _SIGNS) and not forked_under_nsys()
-
-
-def forked_under_nsys() -> bool:
-    return bool(launch_details().get("forked_under_nsys"))
-
-
-def expect_no_window() -> None:
-    """Tell the launcher that its tool will get no window from this process, and that this is as it should be."""
-    if folder := launch_details().get("folder"):
-        with suppress(OSError):
-            Path(folder, NO_WINDOW_EXPECTED).touch()
+def tool_attached(launch: Launch) -> bool:
+    """Whether nsys or ncu is attached to this process, whoever started it."""
+    return any(os.environ.get(name) for name in _SIGNS) and not launch.forked_under_nsys
 
 
 class ExternalBackend(Backend):

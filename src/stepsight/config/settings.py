@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import json
 import numbers
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stepsight.config.launch import Launch
 from stepsight.config.ranks import RankChoice, choose_ranks
+from stepsight.config.trackers import check_trackers
 from stepsight.errors import SettingsError
-from stepsight.system.forks import is_forked
 from stepsight.system.messages import warn
 from stepsight.system.switches import OFF
-from stepsight.system.switches import disabled as disabled
 
-LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # JSON from `stepsight run`: its flags, and how to reach its tool.
 STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
 CAP_VARIABLE = "STEPSIGHT_MAX_DISK_GB"  # JSON for the analysis process.
 DEFAULT_OUT_DIR = "stepsight-out"
 TOOLS = ("torch", "nsys", "ncu")
 PROMETHEUS_PORT = 9464
-TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
-
-
-def launch_details() -> dict[str, Any]:
-    """What `stepsight run` has told this process. nsys doesn't follow a fork, so a forked one records by itself."""
-    details = dict(json.loads(os.environ.get(LAUNCH_VARIABLE) or "{}"))
-    if "session" in details and is_forked():
-        del details["session"]
-        details |= {"forked_under_nsys": True, "launcher_reports": False}
-    return details
 
 
 @dataclass(frozen=True)
@@ -198,11 +186,11 @@ def make_settings(
         count=count,
         every=None if every is None else _whole("every", every, count, " (count), so that windows don't overlap"),
         out_dir=None if out_dir is None else Path(out_dir).expanduser().absolute(),
-        trackers=None if trackers is None else _trackers(trackers),
+        trackers=None if trackers is None else check_trackers(trackers),
         tool=tool,
         upload_raw=upload_raw,
     )
-    flags = {name: check_measure(name, value) for name, value in measures.items()} | launch_details().get("flags", {})
+    flags: dict[str, Any] = {name: check_measure(name, value) for name, value in measures.items()} | Launch.read().flags
     if "out_dir" in flags:
         flags["out_dir"] = Path(flags["out_dir"])
     flags["ranks"] = choose_ranks(flags.get("ranks"))
@@ -218,16 +206,3 @@ def _whole(name: str, value: Any, least: int, why: str = "") -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise SettingsError(f"{name} is {value!r}; it must be a whole number of at least {least}{why}.")
     return operator.index(value)
-
-
-def _trackers(given: Any) -> tuple[Any, ...]:
-    trackers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    for tracker in trackers:
-        logs = any(hasattr(tracker, method) for method in ("log", "log_metrics", "add_scalar"))
-        is_mlflow_run = hasattr(getattr(tracker, "info", None), "run_id")
-        if not (logs or is_mlflow_run or tracker in TRACKER_NAMES):
-            raise SettingsError(
-                f"{tracker!r} is not a tracker. Give {', '.join(map(repr, TRACKER_NAMES))}, a W&B or MLflow run, "
-                "a SummaryWriter, a Lightning logger, or an object with a log(summary, files) method."
-            )
-    return trackers

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from stepsight.config.ranks import RanksOption
-from stepsight.config.settings import DEFAULTS, disabled, front_end_settings
+from stepsight.config.settings import DEFAULTS, front_end_settings
 from stepsight.session.ending import WindowDone
 from stepsight.session.steps import Engine
 from stepsight.summary import Summary
 from stepsight.system.messages import Warner
+from stepsight.system.switches import disabled
 
 _T = TypeVar("_T")
 

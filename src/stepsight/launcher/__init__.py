@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from stepsight.capture.external import tool_attached
-from stepsight.config.settings import disabled
+from stepsight.config.launch import Launch
 from stepsight.errors import StepsightError
 from stepsight.launcher.dry_run import describe
 from stepsight.launcher.job import Job, NotLaunched, private_folder
@@ -16,31 +15,32 @@ from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
 from stepsight.launcher.signals import exit_like, restore_for_exec
 from stepsight.system.messages import warn
+from stepsight.system.switches import disabled
 
 __all__ = ["describe_launch", "launch", "working_nsys"]
 
 
 def launch(command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False) -> NoReturn:
     """Run the command with `flags` laid over its own settings, and end as it ends."""
-    job = Job(_find_program(command[0]), command, flags)
+    job = Job(_find_program(command[0]), command, Launch(flags))
     if disabled():
         _become(job, dict(os.environ))
     if flags["tool"] != "torch" and not (flags["tool"] == "ncu" and _other_rank()):
         try:
             with private_folder() as folder:
-                code = _run(job.given(folder=str(folder)), request or Request(), deep)
+                code = _run(job.with_launch(Launch(flags, folder=str(folder))), request or Request(), deep)
             exit_like(code)
         except NotLaunched as error:
             if deep:
                 raise
-            warn(str(error) if tool_attached() else f"{error} torch.profiler records the window instead.")
-    _become(job, replace(job, flags=flags | {"tool": "torch"}).environment())
+            warn(str(error) if tool_attached(Launch()) else f"{error} torch.profiler records the window instead.")
+    _become(job, job.with_flags(tool="torch").environment())
 
 
 def describe_launch(
     command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False
 ) -> str:
-    return describe(Job(_find_program(command[0]), command, flags), request or Request(), deep)
+    return describe(Job(_find_program(command[0]), command, Launch(flags)), request or Request(), deep)
 
 
 def _run(job: Job, request: Request, deep: bool) -> int:

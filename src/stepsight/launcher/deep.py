@@ -24,7 +24,6 @@ from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
 from stepsight.readers import read
 from stepsight.readers.ncu.report import read_report
 from stepsight.readers.tables import Capture
-from stepsight.session.ending import ended_ranks
 from stepsight.session.results import show
 from stepsight.summary import SUMMARY_FILE, Summary
 from stepsight.summary.retention import hold_captures, releasing
@@ -41,8 +40,8 @@ def deep_request(request: Request) -> Request:
 
 
 def deep_job(job: Job) -> Job:
-    flags = job.flags | {"stop_after_window": True, "every": None}
-    return replace(job, flags=flags).given(launcher_reports=True, no_checkpoints=True)
+    job = job.with_launch(replace(job.launch, launcher_reports=True, no_checkpoints=True))
+    return job.with_flags(stop_after_window=True, every=None)
 
 
 def run_deep(request: Request, job: Job) -> int:
@@ -54,7 +53,7 @@ def run_deep(request: Request, job: Job) -> int:
         "the command runs twice, under nsys and then under ncu, and ends after its window each time. Lightning writes "
         "no checkpoint, but whatever else the script writes is written twice."
     )
-    job, private = deep_job(job), Path(job.details["folder"])
+    job, private = deep_job(job), Path(job.folder)
     handover, ending = Handover(private), Ending(1)
     if job.shares_this_python():
         handover.serve()
@@ -64,7 +63,7 @@ def run_deep(request: Request, job: Job) -> int:
         first_code = ending.code
         folder = next((each for each in folders if (each / SUMMARY_FILE).exists()), None)
         if folder is None:
-            if ending == Ending(0) and (ranks := ended_ranks(private)) and 0 not in ranks:
+            if ending == Ending(0) and (ranks := job.launch.replies.ended_ranks) and 0 not in ranks:
                 say("pass 2 of 2: rank zero is elsewhere, and needs these ranks again.")
                 ending = run_bare(job.repeated())
             else:
@@ -101,7 +100,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         if selection is None:
             raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")
         say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")
-        ran = run_under_ncu(commands, replace(job, flags=job.flags | asdict(selection)).repeated())
+        ran = run_under_ncu(commands, job.with_flags(**asdict(selection)).repeated())
         ending = ran.ending
         if ran.measurement is None:
             raise StepsightError("the second run did not reach its window.")

@@ -7,7 +7,8 @@ import shlex
 from pathlib import Path
 
 from stepsight.capture.ncu.backend import REPORT_FILE
-from stepsight.config.settings import LAUNCH_VARIABLE, Selection
+from stepsight.config.launch import LAUNCH_VARIABLE
+from stepsight.config.settings import Selection
 from stepsight.launcher.job import Job, NotLaunched, supervisor_command
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import launch_command

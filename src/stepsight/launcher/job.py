@@ -17,11 +17,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsight.config.settings import LAUNCH_VARIABLE
+from stepsight.config.launch import Launch, Replies
 from stepsight.errors import StepsightError
 from stepsight.launcher import supervisor
 from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
-from stepsight.session.ending import END_NOW, ended_ranks
 from stepsight.system import processes
 from stepsight.system.messages import say, warn
 from stepsight.system.sockets import bound, is_own
@@ -51,23 +50,35 @@ class Ending(NamedTuple):
 class Job:
     program: str
     command: list[str]
-    flags: dict[str, Any]  # They override the job's own settings.
-    details: dict[str, Any] = field(default_factory=dict)  # What else `launch_details` tells the job.
+    launch: Launch
     variables: dict[str, str] = field(default_factory=dict)
     files: list[int] = field(default_factory=lambda: processes.inheritable_files()[: supervisor.MAX_FILES])
 
-    def given(self, **details: Any) -> Job:
-        return replace(self, details=self.details | details)
+    @property
+    def flags(self) -> dict[str, Any]:
+        return self.launch.flags
+
+    @property
+    def folder(self) -> str:
+        """The private folder. Only a job that runs under nsys or ncu has one."""
+        assert self.launch.folder is not None
+        return self.launch.folder
+
+    def with_launch(self, launch: Launch) -> Job:
+        return replace(self, launch=launch)
+
+    def with_flags(self, **flags: Any) -> Job:
+        return self.with_launch(replace(self.launch, flags=self.flags | flags))
 
     def repeated(self) -> Job:
         """The job as it runs a second time: with no tracker run of its own."""
         folders = (str(Path(__file__).with_name("repeat")), os.environ.get("PYTHONPATH"))
         variables = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
-        return replace(self.given(repeat=True), flags=self.flags | {"trackers": []}, variables=variables)
+        return replace(self, launch=replace(self.launch, repeat=True), variables=variables).with_flags(trackers=[])
 
     def environment(self) -> dict[str, str]:
         own = {name: value for name, value in os.environ.items() if name != WATCHED}
-        return {**own, **self.variables, LAUNCH_VARIABLE: json.dumps({"flags": self.flags, **self.details})}
+        return own | self.variables | self.launch.to_environment()
 
     def shares_this_python(self) -> bool:
         python = self.program if Path(self.program).name.startswith("python") else shutil.which("python3") or ""
@@ -164,8 +175,8 @@ def run_job(link: socket.socket, job: Job, tool: str, given_to_tool: dict[str, s
             except (OSError, ValueError):
                 raise NotLaunched(f"the command could not be started under {tool}.") from None
             forwarder.send_to(pid)
-            deadline = _EndDeadline(pid, Path(job.details["folder"]) if job.flags.get("stop_after_window") else None)
-            with guarding_job(job.details["folder"], pid):
+            deadline = _EndDeadline(pid, job.launch.replies if job.flags.get("stop_after_window") else None)
+            with guarding_job(job.folder, pid):
                 code = _wait_for_job(pid, replies, tool, deadline)
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
@@ -182,7 +193,7 @@ def run_bare(job: Job) -> Ending:
             job.command, executable=job.program, env=job.environment(), close_fds=False, start_new_session=True
         )
         forwarder.send_to(process.pid)
-        with guarding_job(job.details["folder"], process.pid):
+        with guarding_job(job.folder, process.pid):
             return Ending(process.wait(), forwarder.interrupted)
     finally:
         forwarder.remove()
@@ -197,16 +208,16 @@ def release(link: socket.socket) -> None:
 class _EndDeadline:
     """Ends a job that was told to end after its window and has not: it may have caught the exit, or be a thread."""
 
-    def __init__(self, pid: int, folder: Path | None) -> None:
+    def __init__(self, pid: int, replies: Replies | None) -> None:
         self.passed = False
-        self._pid, self._folder = pid, folder
+        self._pid, self._replies = pid, replies
         self._at: float | None = None
 
     def check(self) -> None:
-        if self._at is None and self._folder is not None:
-            if (self._folder / END_NOW).exists():
+        if self._at is None and self._replies is not None:
+            if self._replies.wants_sigterm:
                 self._at = time.monotonic()
-            elif 0 in ended_ranks(self._folder):
+            elif 0 in self._replies.ended_ranks:
                 self._at = time.monotonic() + END_WAIT_S
         elif self._at is not None and time.monotonic() > self._at:
             if not self.passed:

@@ -9,13 +9,14 @@ import signal
 import socket
 import time
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from stepsight.capture.backend import Recorded
-from stepsight.capture.external import NO_WINDOW_EXPECTED, tool_attached
+from stepsight.capture.external import tool_attached
 from stepsight.capture.keeping import remove_fragments, remove_if_empty
 from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSession
+from stepsight.config.launch import Launch, NsysLaunch
 from stepsight.config.settings import DEFAULTS
 from stepsight.errors import StepsightError
 from stepsight.launcher.job import (
@@ -43,7 +44,7 @@ _SHUTDOWN_WAIT_S = 15
 
 def working_nsys() -> str:
     """Find nsys, and rule out the faults that would otherwise show only after the window."""
-    if tool_attached():
+    if tool_attached(Launch()):
         raise NotLaunched("a profiler is attached already, so stepsight starts no nsys of its own.")
     try:
         nsys = find_tool("nsys")
@@ -65,22 +66,23 @@ def launch_command(nsys: str, name: str) -> list[str]:
 
 def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
     """Run the job. Return how it ended, and its windows' folders."""
-    folder = job.details["folder"]
+    folder = job.folder
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
     session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
     try:
         session.check_room()
     except StepsightError as error:
         raise NotLaunched(str(error)) from None
+    job = job.with_launch(replace(job.launch, nsys=NsysLaunch(nsys, session.name, session.environment)))
     own: list[int] = []
     try:
         with _launch(session) as link:
             own = processes.with_argument(session.name)
             with removable_injection(peer_pid(link), own) as injection:
                 with _sparing_the_disk(session):
-                    ending = run_job(link, job.given(session=asdict(session)), "nsys", session.environment, **injection)
+                    ending = run_job(link, job, "nsys", session.environment, **injection)
                 with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
-                    _finish_windows(session)
+                    _finish_windows(session, job.launch)
             release(link)
             return ending, [window.file.parent for window in session.windows()]
     finally:
@@ -117,10 +119,10 @@ def _sparing_the_disk(session: NsysSession) -> AbstractContextManager[None]:
     return processes.repeating(look, 0.1)
 
 
-def _finish_windows(session: NsysSession) -> None:
+def _finish_windows(session: NsysSession, launch: Launch) -> None:
     windows = session.windows()
     if not windows:
-        if not Path(session.folder, NO_WINDOW_EXPECTED).exists():
+        if not launch.replies.expects_no_window:
             warn(NO_WINDOW)
         return
 

@@ -11,7 +11,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepsight.config.settings import Settings, launch_details
+from stepsight.config.launch import Launch
+from stepsight.config.settings import Settings
 from stepsight.live.gpus import Gpu, job_gpus
 from stepsight.live.history import History
 from stepsight.live.reading import Reading
@@ -29,11 +30,12 @@ STOP_WAIT_S = 1
 
 class Monitor:
     def __init__(
-        self, settings: Settings, out_dir: Path, warner: Warner, position: Callable[[], tuple[int, int]]
+        self, settings: Settings, launch: Launch, out_dir: Path, warner: Warner, position: Callable[[], tuple[int, int]]
     ) -> None:
         """`position` gives the running step's number, and its place on the tracker's axis."""
         self.readings: deque[Reading] = deque()
         self._settings, self._out_dir, self._warner, self._position = settings, out_dir, warner, position
+        self._launch = launch
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._endpoint: Endpoint | None = None
@@ -41,12 +43,13 @@ class Monitor:
 
     def start(self, rank: int) -> None:
         """Only rank zero logs. The others sample only for their endpoints."""
-        details, settings = launch_details(), self._settings
-        if details.get("repeat") or (rank and not settings.prometheus):
+        launch, settings = self._launch, self._settings
+        if launch.repeat or (rank and not settings.prometheus):
             return
         with self._warner.attempt("start live counters"):
             sources, open_endpoint = None, None
-            if settings.live_interval_s is not None and not details.get("ncu"):  # ncu's replays aren't the job's work.
+            # ncu's replays aren't the job's work.
+            if settings.live_interval_s is not None and not launch.ncu_socket:
                 sources = Sources(settings.dcgm_url, self._warner, quiet=bool(rank))
                 if not sources.possible:
                     sources.explain("this machine has no NVIDIA driver")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.capture.external import expect_no_window, tool_attached
+from stepsight.capture.external import tool_attached
 from stepsight.capture.keeping import remove_if_empty, writing_to
+from stepsight.config.launch import Launch
 from stepsight.config.ranks import RankChoice
-from stepsight.config.settings import launch_details
 from stepsight.session.meeting import meet
 from stepsight.session.window import Recording
 from stepsight.summary.rank_folders import rank_folder
@@ -37,11 +37,13 @@ class Team(NamedTuple):
         return {"rank": self.rank, "world_size": self.world_size} if self.rank or self.world_size != 1 else {}
 
 
-def join_team(choice: RankChoice | None, rank: int | None, world_size: int | None, warner: Warner) -> Team:
+def join_team(
+    launch: Launch, choice: RankChoice | None, rank: int | None, world_size: int | None, warner: Warner
+) -> Team:
     """The front end gives the rank and the job's size, where it knows them."""
     rank = device.global_rank() if rank is None else rank
     size = max(world_size or device.world_size(), rank + 1)
-    if launch_details().get("ncu") or launch_details().get("launcher_reports"):
+    if launch.ncu_socket or launch.launcher_reports:
         if choice and choice.among(size) != [0] and not rank:
             warner.warn("ranks is ignored: Nsight Compute measures rank zero alone.")
         choice = None
@@ -50,7 +52,7 @@ def join_team(choice: RankChoice | None, rank: int | None, world_size: int | Non
         instead = "Those are left out" if choice.among(size) else "Rank zero is recorded instead"
         warner.warn(f"ranks names some that this job doesn't have: its last is {size - 1}. {instead}.")
     if rank not in chosen:
-        expect_no_window()
+        launch.replies.expect_no_window()
     return Team(rank, world_size or (size if size == device.world_size() else None), chosen)
 
 
@@ -59,8 +61,8 @@ class Onlooker(Backend):
 
     marks = False
 
-    def __init__(self) -> None:
-        self.makes_file = "session" in launch_details() or not tool_attached()
+    def __init__(self, launch: Launch) -> None:
+        self.makes_file = launch.nsys is not None or not tool_attached(launch)
 
     def start(self, folder: Path) -> None:
         pass

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from stepsight.capture.backend import Recorded
 from stepsight.capture.keeping import remove_fragments, remove_if_empty
-from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings, launch_details
+from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings
 from stepsight.errors import StepsightError, describe
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
 from stepsight.summary.rank_folders import ANALYSING, HURRY
@@ -151,7 +151,9 @@ class Results:
         settings: Settings,
         warner: Warner,
         on_summary: Callable[[Summary], None] = lambda summary: None,
+        shows: bool = True,
     ) -> None:
+        self._shows = shows
         self._on_summary = on_summary
         self._max_disk_gb = settings.max_disk_gb
         self.summaries: list[Summary] = []
@@ -214,7 +216,7 @@ class Results:
                 return True
             if isinstance(analysis, _Merge) and summary.ranks:
                 self._absent = summary.ranks.missing
-            if not launch_details().get("launcher_reports"):
+            if self._shows:
                 show(summary, folder)
             self.summaries.append(summary)
             self._on_summary(summary)

@@ -16,8 +16,10 @@ from typing import Any, Concatenate, ParamSpec
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.choose import advise_on_tool, choose_backend
+from stepsight.capture.external import FORKED_UNDER_NSYS
 from stepsight.capture.torch import cupti
-from stepsight.config.settings import DEFAULT_OUT_DIR, DEFAULTS, Settings, launch_details
+from stepsight.config.launch import Launch
+from stepsight.config.settings import DEFAULT_OUT_DIR, DEFAULTS, Settings
 from stepsight.live.monitor import Monitor
 from stepsight.session.baseline import Baseline
 from stepsight.session.ending import end_job
@@ -82,7 +84,7 @@ class Engine:
         self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
         self._world_size = world_size
         self._team = Team(0, 1, [0])  # Until the first step: the job may not have met its other ranks yet.
-        self._trackers = Trackers(settings.trackers, loggers, key_prefix, self.warner, out_dir=self._out_dir)
+        self._loggers, self._key_prefix = loggers, key_prefix
         self._position = (0, 0)  # The latest step's number, and its place on the tracker's axis.
         self._made_in = os.getpid()
         self.next_number = 0
@@ -94,8 +96,20 @@ class Engine:
 
     def _reset_process_state(self) -> None:
         """Set up what belongs to one process. A forked child starts with none of its parent's."""
-        self._live = Monitor(self._settings, self._out_dir, self.warner, lambda: self._position)
-        self.results = Results(self._trackers.for_logging, self._settings, self.warner, self._live.show)
+        self._launch = Launch.read()
+        self._trackers = Trackers(
+            self._settings.trackers,
+            loggers=self._loggers,
+            prefix=self._key_prefix,
+            out_dir=self._out_dir,
+            launch=self._launch,
+            warner=self.warner,
+            starts_run=False,
+        )
+        self._live = Monitor(self._settings, self._launch, self._out_dir, self.warner, lambda: self._position)
+        self.results = Results(
+            self._trackers.for_logging, self._settings, self.warner, self._live.show, not self._launch.launcher_reports
+        )
         self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
         self._baseline = Baseline()
         self._baseline_ms: float | None = None
@@ -278,14 +292,14 @@ class Engine:
         atexit.register(self._close_for_good)
         if self._first_number is None:
             self._first_number = number
-        self._team = join_team(self._settings.ranks, self._rank, self._world_size, self.warner)
+        self._team = join_team(self._launch, self._settings.ranks, self._rank, self._world_size, self.warner)
         self._rank = self._team.rank
         if not self._rank:
-            advise_on_tool(self._settings.tool, self.warner)
+            advise_on_tool(self._launch, self._settings.tool, self.warner)
             self.triggers.listen(self.warner)
         self._live.start(self._rank)
         # The launcher's nsys records only in windows, but another rank may have opened one.
-        only_in_windows = "session" in launch_details() and self._team.world_size == 1
+        only_in_windows = self._launch.nsys is not None and self._team.world_size == 1
         self._tool_listens = ranges.attached_domain() is not None and not only_in_windows
 
     def _end_job_if_done(self) -> None:
@@ -295,7 +309,7 @@ class Engine:
             with self.warner.attempt("finish the window"):
                 device.synchronize()
             self.close()
-            end_job(self._rank or 0)
+            end_job(self._launch, self._rank or 0)
 
     def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
         if self._pid == os.getpid():
@@ -350,9 +364,9 @@ class Engine:
         give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
         team, selection = self._team, self._settings.selection
         backend = (
-            choose_backend(selection, self._torch_reserved, give_way, self.warner, many_ranks=team.merges)
+            choose_backend(self._launch, selection, self._torch_reserved, give_way, self.warner, many_ranks=team.merges)
             if team.records or reason
-            else Onlooker()
+            else Onlooker(self._launch)
         )
         device.synchronize()
         by_host = self._baseline.recent_ms(_PACE_BLOCK if self.triggers.pace_changed else None) if reason else None
@@ -366,6 +380,8 @@ class Engine:
         record = functools.partial(TeamWindow, team, window.start) if team.merges and not reason else Recording
         self._recording = record(backend, range(number, window.stop), self._out_dir, **facts, **team.facts)
         self._owes_explanation = owed
+        if self._launch.forked_under_nsys:
+            self._recording.notes.append(FORKED_UNDER_NSYS)
         if reason:
             self._recording.notes.append(reason + " Its baseline is from the host's clock." * bool(by_host))
         if slowed:

@@ -14,7 +14,6 @@ from typing import ClassVar
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.capture.external import FORKED_UNDER_NSYS, forked_under_nsys
 from stepsight.capture.keeping import remove_fragments, remove_if_empty, writing_to
 from stepsight.capture.torch import cupti
 from stepsight.errors import StepsightError
@@ -35,8 +34,6 @@ class Recording:
         self.paused_at: float | None = None
         self.notes: list[str] = []
         self.backend = backend
-        if forked_under_nsys():
-            self.notes.append(FORKED_UNDER_NSYS)
         self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
         self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:

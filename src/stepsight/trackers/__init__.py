@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from stepsight.config.settings import DEFAULT_OUT_DIR, launch_details
+from stepsight.config.launch import Launch
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.system.classes import is_a
@@ -32,16 +32,18 @@ class Trackers:
     def __init__(
         self,
         named: Sequence[Any] | None,
+        *,
         loggers: Sequence[Any],
         prefix: str,
+        out_dir: Path,
+        launch: Launch,
         warner: Warner,
-        starts_run: bool = False,
-        out_dir: Path | None = None,
+        starts_run: bool,
     ) -> None:
         """`starts_run` says that the caller is a server's thread, which starts a W&B run where one is wanted."""
         self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
         self._starts_run = starts_run
-        out_dir = out_dir or Path(DEFAULT_OUT_DIR).absolute()
+        self._launch = launch
         self._stores = Stores([*loggers, *(named or ())], prefix, warner, out_dir, any_thread=starts_run)
         self._handed_over: list[Store] = []
         self.in_server = False  # A server may never log a row for a window's to ride with.
@@ -60,7 +62,7 @@ class Trackers:
 
     def for_logging(self) -> list[Tracker]:
         """Where the launcher completes the summary, it is the one to log to those that it can reach."""
-        if not launch_details().get("launcher_reports"):
+        if not self._launch.launcher_reports:
             return self.find()
         return [each for each in self.find() if not (isinstance(each, WandbTracker) or each in self._handed_over)]
 
@@ -76,14 +78,14 @@ class Trackers:
                         tracker.log_live(reading)
 
     def hand_over(self, upload_raw: bool) -> None:
-        details = launch_details()
-        if details.get("launcher_reports") and not details.get("repeat"):
+        launch = self._launch
+        if launch.folder and launch.launcher_reports and not launch.repeat:
             with self._warner.attempt("hand the W&B run to the launcher"):
                 runs = [tracker.run for tracker in self._wandb_trackers()]
-                leave_runs(Path(details["folder"]), runs, self._prefix, upload_raw)
+                leave_runs(Path(launch.folder), runs, self._prefix, upload_raw)
             with self._warner.attempt("hand the trackers to the launcher"):
                 stores = [tracker for tracker in self.find() if isinstance(tracker, Store)]
-                self._handed_over = leave_stores(Path(details["folder"]), stores, upload_raw)
+                self._handed_over = leave_stores(Path(launch.folder), stores, upload_raw)
 
     def before_run_finishes(self, callback: Callable[[], None]) -> None:
         """Called as a window opens."""

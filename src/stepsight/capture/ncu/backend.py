@@ -12,7 +12,7 @@ from typing import Any
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.native_exit import skip_native_exit_handlers
-from stepsight.config.settings import Selection, launch_details
+from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError
 from stepsight.system.messages import attempt_quietly
 
@@ -23,11 +23,11 @@ _SERVER_LAUNCH_S = 15
 
 
 class NcuBackend(Backend):
-    def __init__(self, selection: Selection, address: str) -> None:
+    def __init__(self, selection: Selection, address: str, *, makes_file: bool) -> None:
         self._selection, self._address = selection, address
         self._steps: dict[str, Any] = {}
         self.stall_s = _SERVER_LAUNCH_S * (selection.launch_count or DEFAULT_SERVER_LAUNCHES)
-        self.makes_file = not launch_details().get("launcher_reports")
+        self.makes_file = makes_file
 
     def describe(self, steps: dict[str, Any]) -> None:
         self._steps = steps

@@ -13,13 +13,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from stepsight.config.settings import disabled
 from stepsight.errors import StepsightError
 from stepsight.launcher import working_nsys
 from stepsight.live import nvml
 from stepsight.live.dcgm import holder as dcgm_holder
 from stepsight.live.dcgm.page import shown
 from stepsight.summary import SUMMARY_FILE, Summary
+from stepsight.system.switches import disabled
 from stepsight.system.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
 from stepsight.system.versions import too_old
 from stepsight.trackers.wandb.login import has_wandb_key, wandb_setting

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stepsight.config.settings import launch_details
 from stepsight.system.classes import is_a
 
 _TUNER_FILES = (".lr_find_", ".scale_batch_size_")  # The Tuner reads these back, and removes them.
@@ -28,7 +27,7 @@ class _SaveOnlyForTuner:
             type(self._trainer).save_checkpoint(self._trainer, filepath, *args, **kwargs)
 
 
-def silence_loggers() -> None:
+def silence_loggers(private_folder: str) -> None:
     """Call while a Trainer is being made: it starts its loggers' runs before any callback's hook.
 
     WandbLogger stays, because W&B itself is disabled in a repeated run.
@@ -36,12 +35,19 @@ def silence_loggers() -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         trainer = getattr(sys.modules.get(package), "Trainer", None)
         if trainer is not None and not isinstance(trainer.loggers, _SilencedLoggers):
-            trainer.loggers = _SilencedLoggers(trainer.loggers.fget, trainer.loggers.fset)
+            trainer.loggers = _SilencedLoggers(trainer.loggers, Path(private_folder, "logs"))
 
 
 class _SilencedLoggers(property):
+    """Takes the place of `Trainer.loggers`, and swaps each logger that is assigned to it for a silent one."""
+
+    def __init__(self, original: property, folder: Path) -> None:
+        super().__init__(original.fget, original.fset)
+        self._folder = folder
+
     def __set__(self, trainer: Any, loggers: Any) -> None:
-        super().__set__(trainer, [each if is_a(each, "WandbLogger") else _SilentLogger() for each in loggers or ()])
+        silenced = [each if is_a(each, "WandbLogger") else _SilentLogger(self._folder) for each in loggers or ()]
+        super().__set__(trainer, silenced)
 
 
 class _Anything:
@@ -68,7 +74,6 @@ class _Anything:
 class _SilentLogger(_Anything):
     name, version, group_separator = "stepsight", 0, "/"
 
-    def __init__(self) -> None:
-        folder = Path(launch_details()["folder"], "logs")  # It goes when the launcher ends.
+    def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self.save_dir = self.log_dir = self.root_dir = str(folder)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 from stepsight.config.ranks import RanksOption
-from stepsight.config.settings import DEFAULTS, Settings, disabled, front_end_settings
+from stepsight.config.settings import DEFAULTS, Settings, front_end_settings
 from stepsight.errors import SettingsError
 from stepsight.frontends.serving import process
 from stepsight.frontends.serving.wrappers import wrap
 from stepsight.system.messages import Warner
+from stepsight.system.switches import disabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

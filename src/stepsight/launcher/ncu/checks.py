@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepsight.capture.external import tool_attached
+from stepsight.config.launch import Launch
 from stepsight.config.settings import Selection
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.launcher.job import NotLaunched
@@ -33,7 +34,7 @@ _OTHER_COLLECTIONS = ("source", "launch", "device", "stats", "warpsampling", "nu
 
 def prepare(request: Request, trial: bool = True) -> Commands:
     """Raises SettingsError for a bad request, and NotLaunched where ncu can't measure."""
-    if tool_attached():
+    if tool_attached(Launch()):
         raise NotLaunched("a profiler is attached already, so stepsight starts no ncu of its own.")
     try:
         ncu = find_tool("ncu")

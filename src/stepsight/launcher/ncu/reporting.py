@@ -39,9 +39,9 @@ def settle_start(request: Request, job: Job) -> Request:
 def measure_job(request: Request, job: Job) -> int:
     commands = prepare(request := settle_start(request, job))
     _announce(request, job)
-    handover, code = Handover(Path(job.details["folder"])), 1
+    handover, code = Handover(Path(job.folder)), 1
     if request.reruns:
-        job = job.given(launcher_reports=True)
+        job = job.with_launch(replace(job.launch, launcher_reports=True))
         if job.shares_this_python() and not request.from_start:
             handover.serve()
     try:

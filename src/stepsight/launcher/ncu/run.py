@@ -8,7 +8,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,6 @@ from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.window_server import WindowServer
 from stepsight.readers.ncu import log
-from stepsight.session.ending import END_NOW, forget_ended_ranks
 from stepsight.system import processes
 from stepsight.system.messages import say
 from stepsight.system.tools import gist, tool_environment
@@ -63,20 +62,20 @@ def from_start_options(commands: Commands, job: Job) -> list[str]:
 
 
 def run_under_ncu(commands: Commands, job: Job) -> Ran:
-    folder, name = Path(job.details["folder"]), f"stepsight-{secrets.token_hex(8)}"
+    folder, name = Path(job.folder), f"stepsight-{secrets.token_hex(8)}"
     output = folder / "launch.out"
     direct = None if commands.attaches else Measurement(commands, selection_of(job), folder / REPORT_FILE, folder)
     if not commands.request.from_start:
-        job = job.given(ncu=f"{name}-window", ncu_attaches=commands.attaches)
+        job = job.with_launch(replace(job.launch, ncu_socket=f"{name}-window", ncu_attaches=commands.attaches))
     idle = IdleNcus(commands, folder)
     with listen(name) as server, closing(WindowServer(f"{name}-window", commands, folder, direct, idle)) as windows:
-        windows.job_reports = not job.details.get("launcher_reports")
+        windows.job_reports = not job.launch.launcher_reports
         if direct is None:
             ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), output)
         else:
             ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
             stops = commands.request.from_start and not commands.request.reruns
-            direct.show_progress(when_full=(folder / END_NOW).touch if stops else None)
+            direct.show_progress(when_full=job.launch.replies.ask_for_sigterm if stops else None)
         guard, patience_s = Guard(idle, windows, direct), 0
         try:
             if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
@@ -99,7 +98,7 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
 
 
 def _run_once(commands: Commands, guard: Guard, ncu: subprocess.Popen[bytes], link: socket.socket, job: Job) -> Ending:
-    forget_ended_ranks(Path(job.details["folder"]))
+    job.launch.replies.forget_ending()
     with link:
         with guard.watching(link, ncu.pid):
             ending = run_job(link, job, "ncu", tool_environment(), **LOCAL_SOCKET if commands.attaches else {})

@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from stepsight.capture import device, ranges
 from stepsight.capture.choose import advise_on_tool, choose_backend
+from stepsight.capture.external import FORKED_UNDER_NSYS
 from stepsight.capture.torch import cupti
-from stepsight.config.settings import DEFAULT_OUT_DIR, Settings, launch_details
+from stepsight.config.launch import Launch
+from stepsight.config.settings import DEFAULT_OUT_DIR, Settings
 from stepsight.live.monitor import Monitor
 from stepsight.session.calls.call import NEVER, Board
 from stepsight.session.calls.window import CallWindow
@@ -61,10 +63,21 @@ class Controller:
         self._out_dir = settings.out_dir or Path(DEFAULT_OUT_DIR).absolute()
         self._schedule = Schedule(settings.skip, settings.count, settings.every)
         self.triggers = Triggers(settings, _PACE_BLOCK)
-        self._trackers = Trackers(settings.trackers, (), "stepsight", self.warner, True, self._out_dir)
-        self._live = Monitor(settings, self._out_dir, self.warner, self._position)
+        self._how = launch = Launch.read()
+        self._trackers = Trackers(
+            settings.trackers,
+            loggers=(),
+            prefix="stepsight",
+            out_dir=self._out_dir,
+            launch=launch,
+            warner=self.warner,
+            starts_run=True,
+        )
+        self._live = Monitor(settings, launch, self._out_dir, self.warner, self._position)
         self._live_from: int | None = 0  # The call with which live counters start, while they are stopped.
-        self._results = Results(self._trackers.for_logging, settings, self.warner, self._live.show)
+        self._results = Results(
+            self._trackers.for_logging, settings, self.warner, self._live.show, not launch.launcher_reports
+        )
         self._results.summaries = summaries
         self._sigterm = ServerSigtermGuard(lambda: self.close(HURRIED_WAIT_S, for_good=True), self._close_quickly)
 
@@ -182,8 +195,8 @@ class Controller:
 
     def _run(self) -> None:
         with self.warner.attempt("profile calls"):
-            advise_on_tool(self._settings.tool, self.warner)
-            if launch_details().get("ncu_attaches"):
+            advise_on_tool(self._how, self._settings.tool, self.warner)
+            if self._how.ncu_attaches:
                 self.warner.warn("each launch that ncu measures stalls a server. To measure fewer, give it --server.")
             self._choose_quiet_calls()
             self._start_live()
@@ -277,7 +290,7 @@ class Controller:
         settings, first, backend = self._settings, self.board.next_number(), None
         try:
             device.spare_graph_captures()
-            backend = choose_backend(settings.selection, False, self._give_way, self.warner, threads=True)
+            backend = choose_backend(self._how, settings.selection, False, self._give_way, self.warner, threads=True)
             if not backend.take_turn():
                 return
             self._second_try = self._postponed is not None
@@ -290,6 +303,8 @@ class Controller:
             wanted, slowed = range(first, first + settings.count), baseline_ms and cupti.Cupti.attached
             self._sigterm.set_wanted(True)
             self._window = CallWindow(backend, wanted, self._out_dir, self.board, baseline_ms=baseline_ms)
+            if self._how.forked_under_nsys:
+                self._window.notes.append(FORKED_UNDER_NSYS)
             self._window.notes += [self._reason] if self._reason else []
             if slowed:
                 self._window.notes.append(cupti.LINGERS)
@@ -327,7 +342,7 @@ class Controller:
                 self._results.deliver(ANALYSIS_TIMEOUT_S)
                 self._trackers.flush()
                 self._own_run.finish()
-                end_server()
+                end_server(self._how)
         elif may_try_again and not self._second_try:
             self._postponed = (self.board.next_number() + 1, self._reason)
         elif may_try_again:

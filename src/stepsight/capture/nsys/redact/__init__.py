@@ -13,7 +13,7 @@ from pathlib import Path
 
 from stepsight.capture.keeping import keep_report
 from stepsight.capture.nsys.redact.report import redact_report
-from stepsight.config.settings import LAUNCH_VARIABLE
+from stepsight.config.launch import LAUNCH_VARIABLE
 from stepsight.errors import StepsightError
 from stepsight.readers.nsys import export_report
 

@@ -1,0 +1,114 @@
+"""What `stepsight run` tells the job that it starts, and what the job replies."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stepsight.system.forks import is_forked
+
+LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # Holds a `Launch`, as JSON.
+
+
+@dataclass(frozen=True)
+class NsysLaunch:
+    """How to reach the interactive nsys session that the job runs in."""
+
+    program: str
+    session: str
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How this process was started. The defaults describe a job that was started without `stepsight run`.
+
+    Attributes:
+        flags: Values for fields of `Settings`, by name. They override the script's own.
+        folder: The launcher's private folder, which is removed when the job ends.
+        nsys: The session that records this job's windows.
+        ncu_socket: Where the job asks the launcher to have ncu measure a window.
+        ncu_attaches: Whether ncu attaches only when the window opens.
+        launcher_reports: Whether the launcher completes the summary, and so is the one to show and log it.
+        repeat: Whether the job is being run again, only for ncu to measure it.
+        no_checkpoints: Whether Lightning must write no checkpoint, because the job is run more than once.
+        forked_under_nsys: Whether this process was forked from a job under nsys, which doesn't follow a fork.
+    """
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None
+    nsys: NsysLaunch | None = None
+    ncu_socket: str | None = None
+    ncu_attaches: bool = False
+    launcher_reports: bool = False
+    repeat: bool = False
+    no_checkpoints: bool = False
+    forked_under_nsys: bool = False
+
+    @classmethod
+    def read(cls) -> Launch:
+        """The answer can change at a fork, so a forked child has to read its own."""
+        launch = msgspec.convert(json.loads(os.environ.get(LAUNCH_VARIABLE) or "{}"), cls)
+        if launch.nsys is not None and is_forked():
+            return replace(launch, nsys=None, launcher_reports=False, forked_under_nsys=True)
+        return launch
+
+    def to_environment(self) -> dict[str, str]:
+        return {LAUNCH_VARIABLE: json.dumps(asdict(self))}  # Unlike msgspec, json takes paths that aren't UTF-8.
+
+    @property
+    def replies(self) -> Replies:
+        return Replies(self.folder)
+
+
+class Replies:
+    """What any of the job's processes tell the launcher. With no launcher, a reply goes nowhere.
+
+    Each reply is an empty file in the private folder, which outlives its sender and takes no room on a full disk.
+    """
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = None if folder is None else Path(folder)
+
+    def expect_no_window(self) -> None:
+        """Say that the launcher's tool will get no window from this process, and that this is no fault."""
+        self._send("no-window")
+
+    def ask_for_sigterm(self) -> None:
+        """For a job that can't end itself after its window."""
+        self._send("end-now")
+
+    def report_end(self, rank: int) -> None:
+        """Say that this rank is ending itself after its window."""
+        self._send(f"end-rank{rank}")
+
+    @property
+    def expects_no_window(self) -> bool:
+        return bool(self._received("no-window"))
+
+    @property
+    def wants_sigterm(self) -> bool:
+        return bool(self._received("end-now"))
+
+    @property
+    def ended_ranks(self) -> set[int]:
+        return {int(file.name.removeprefix("end-rank")) for file in self._received("end-rank*")}
+
+    def forget_ending(self) -> None:
+        """Call before the job is run again."""
+        for file in self._received("end-*"):
+            file.unlink()
+
+    def _send(self, name: str) -> None:
+        if self._folder is not None:
+            with suppress(OSError):
+                (self._folder / name).touch()
+
+    def _received(self, pattern: str) -> list[Path]:
+        return [] if self._folder is None else list(self._folder.glob(pattern))

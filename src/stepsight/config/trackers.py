@@ -1,0 +1,23 @@
+"""The option `trackers`: the names and the objects that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from stepsight.errors import SettingsError
+
+TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
+
+
+def check_trackers(given: Any) -> tuple[Any, ...]:
+    trackers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for tracker in trackers:
+        logs = any(hasattr(tracker, method) for method in ("log", "log_metrics", "add_scalar"))
+        is_mlflow_run = hasattr(getattr(tracker, "info", None), "run_id")
+        if not (logs or is_mlflow_run or tracker in TRACKER_NAMES):
+            raise SettingsError(
+                f"{tracker!r} is not a tracker. Give {', '.join(map(repr, TRACKER_NAMES))}, a W&B or MLflow run, "
+                "a SummaryWriter, a Lightning logger, or an object with a log(summary, files) method."
+            )
+    return trackers
