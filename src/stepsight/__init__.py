@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from stepsight.api import compare, summarize
     from stepsight.frontends.loop import Profiler
     from stepsight.frontends.serving.decorator import profiled
-    from stepsight.summary import Summary
+    from stepsight.report.summary import Summary
 
 __all__ = ["Profiler", "StepsightError", "Summary", "annotate", "compare", "profiled", "summarize"]
 
 # `annotate` is not among these: torch.compile cannot trace an import.
 _LAZY = {
     "Profiler": "frontends.loop",
-    "Summary": "summary",
+    "Summary": "report.summary",
     "compare": "api",
     "profiled": "frontends.serving.decorator",
     "summarize": "api",

@@ -10,9 +10,8 @@ import pytest
 from faults import CHILDREN, OUT, STATUS, contents, fill, is_nsys
 from support import DATA, PYTHON, executable, files_holding, unpack, wait_for, windows
 
-from stepsight import StepsightError, summarize
+from stepsight import StepsightError, Summary, summarize
 from stepsight.launcher import supervisor
-from stepsight.summary import Summary
 from stepsight.system.tools import run_tool
 
 pytestmark = pytest.mark.provokes("StepsightError")

@@ -8,11 +8,10 @@ import pytest
 from support import DATA
 from traces import FILL, GEMM, analyse, copy, kernel, own, span
 
-from stepsight import StepsightError, summarize
+from stepsight import StepsightError, Summary, summarize
 from stepsight.analysis import analyse_with_scope
 from stepsight.analysis.timeline import timeline_of
 from stepsight.readers import read
-from stepsight.summary import Summary
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevComm*)"
 

@@ -10,8 +10,7 @@ from support import PUBLIC, STEPSIGHT, needs_public_files, run
 from traces import ranks_in_lock_step as job
 
 import stepsight
-from stepsight import StepsightError
-from stepsight.summary import Summary
+from stepsight import StepsightError, Summary
 
 
 def gains(summary):

@@ -15,10 +15,9 @@ from stepsight.analysis.timeline_focus import Focus, find_focus
 from stepsight.analysis.timeline_layout import MIXED, merge_short, stack
 from stepsight.analysis.units import ms
 from stepsight.readers.tables import UNKNOWN, Capture
-from stepsight.report.view import TENSOR_CORE_KINDS
 from stepsight.summary import Summary
 from stepsight.summary.formats import DIRECTIONS, as_time, clip
-from stepsight.summary.timeline import Label, Lane, Timeline
+from stepsight.summary.timeline import TENSOR_CORE_KINDS, Label, Lane, Timeline
 
 MAX_SPANS = 6000
 MAX_GROUPS = 8  # Of processes, and of GPUs.

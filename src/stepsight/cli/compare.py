@@ -28,10 +28,10 @@ def compare(
 ) -> None:
     """Compare two runs. Says what changed per step, and whether it is more than noise."""
     with lasting_imports():
-        from stepsight.api import comparing
+        from stepsight import api
 
     check_page_path(html)
-    comparison = comparing.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)
+    comparison = api.compare(before, after, whole=whole, step_range=step_range, fail_if_slower=fail_if_slower)
     print_result(comparison, json)
     if html is not None:
         write_page(comparison.to_html(), html)

@@ -8,8 +8,8 @@ from typing import Any
 
 from stepsight.config.ranks import RanksOption
 from stepsight.config.settings import DEFAULTS, front_end_settings
+from stepsight.report.summary import Summary
 from stepsight.session.steps import Engine
-from stepsight.summary import Summary
 from stepsight.system.messages import Warner
 
 ONLY_THE_FIRST = "only a Trainer's first StepsightCallback is used. For more windows, set every."

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from stepsight.config.ranks import RanksOption
 from stepsight.config.settings import DEFAULTS, front_end_settings
+from stepsight.report.summary import Summary
 from stepsight.session.ending import WindowDone
 from stepsight.session.steps import Engine
-from stepsight.summary import Summary
 from stepsight.system.messages import Warner
 from stepsight.system.switches import disabled
 

@@ -24,8 +24,9 @@ from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
 from stepsight.readers import read
 from stepsight.readers.ncu.report import read_report
 from stepsight.readers.tables import Capture
+from stepsight.report.summary import Summary
 from stepsight.session.results import show
-from stepsight.summary import SUMMARY_FILE, Summary
+from stepsight.summary import SUMMARY_FILE
 from stepsight.summary.retention import hold_captures, releasing
 from stepsight.system.messages import Warner, log_failure, say, warn
 from stepsight.trackers.wandb.handover import Handover

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
@@ -45,6 +45,14 @@ def read(path: Path) -> Capture | Counters | Summary:
             raise StepsightError(f"the file changed while it was read. {_GROWING}")
         content.notes.append("The file was still growing, so later launches are missing.")  # ncu only appends.
     return content
+
+
+def stored_summary(path: Path) -> Summary | None:
+    """The summary in a file, or None if it holds anything else."""
+    with suppress(OSError, StepsightError):
+        if path.is_file() and path.stat().st_size <= _MAX_SUMMARY_BYTES:
+            return Summary.load(path)
+    return None
 
 
 def _head(path: Path) -> bytes:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepsight.report import compare_view as view
+from stepsight.summary.comparison import Comparison
 from stepsight.summary.formats import as_ms, clip
-
-if TYPE_CHECKING:
-    from stepsight.summary.comparison import Comparison
 
 _MOST_ROWS = 200
 _MOST_IN_A_NOTEBOOK = 20

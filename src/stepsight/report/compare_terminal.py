@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING
 
 from stepsight.report import compare_view as view
+from stepsight.summary.comparison import Comparison
 from stepsight.summary.formats import clip, printable
-
-if TYPE_CHECKING:
-    from stepsight.summary.comparison import Comparison
 
 WIDTH, HEIGHT = 100, 40
 _NAME = 42

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from stepsight.summary.comparison import Change, Comparison, Figure, Side
 from stepsight.summary.formats import NOT_MEASURED, as_ms, as_pct, as_size
-
-if TYPE_CHECKING:
-    from stepsight.summary.comparison import Change, Comparison, Figure, Side
 
 _BASES = {
     "step": "the step",

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from stepsight.summary import Advice, Kernel, Summary
 from stepsight.summary.formats import NOT_MEASURED, as_pct
-
-if TYPE_CHECKING:
-    from stepsight.summary import Advice, Kernel, Summary
 
 COLUMNS = ["measured by ncu", "bound by", "compute", "memory", "tensor", "occupancy"]
 

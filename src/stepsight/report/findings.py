@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from stepsight.summary import Finding, Summary
 from stepsight.summary.formats import as_ms, clip, per_unit
-
-if TYPE_CHECKING:
-    from stepsight.summary import Finding, Summary
 
 _BUSY_ENOUGH_PCT = 75  # Under this, a run with no findings is not called healthy.
 _MAX_TITLE = 200

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from stepsight.report import counters, findings, tables, view
 from stepsight.report.kernel_table import kernel_table
 from stepsight.report.timeline import picture
-from stepsight.summary import formats
+from stepsight.summary import Summary, formats
 
 if TYPE_CHECKING:
     import jinja2
-
-    from stepsight.summary import Summary
 
 MAX_BYTES = 1_900_000
 _FOLDER = Path(__file__).parent

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from stepsight.report.view import TENSOR_CORE_KINDS, TENSOR_CORE_WORDS
+from stepsight.report.view import TENSOR_CORE_WORDS
+from stepsight.summary import Kernel, Summary
 from stepsight.summary.formats import as_count, as_ms, as_pct, as_time
-
-if TYPE_CHECKING:
-    from stepsight.summary import Kernel, Summary
+from stepsight.summary.timeline import TENSOR_CORE_KINDS
 
 
 class Cell(NamedTuple):

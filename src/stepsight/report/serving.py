@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from stepsight.summary import Percentiles, Serving
 from stepsight.summary.formats import as_ms, as_size
-
-if TYPE_CHECKING:
-    from stepsight.summary import Percentiles, Serving
 
 HANDLER_COLUMNS = ["handlers", "calls", "failed", "cancelled", "p50", "p95", "first chunk"]
 

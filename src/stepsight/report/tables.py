@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepsight.report import counters, serving
 from stepsight.report.view import TENSOR_CORE_WORDS
+from stepsight.summary import Summary
 from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
-
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
 
 _MAX_MISSING = 16
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepsight.report import findings, tables, view
+from stepsight.summary import Summary
 from stepsight.summary.formats import clip, printable
-
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
 
 WIDTH, HEIGHT = 100, 45
 _MIN_NAME, _MAX_NAME = 30, 60

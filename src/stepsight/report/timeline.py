@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from stepsight.report.view import KINDS
+from stepsight.summary import Summary
 from stepsight.summary.formats import as_ms, clip
-
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
-    from stepsight.summary.timeline import Lane, Timeline
+from stepsight.summary.timeline import Lane, Timeline
 
 _WORTH_NAMING_PCT = 6
 

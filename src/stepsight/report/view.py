@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepsight.markers import SERVING
 from stepsight.report import findings, serving
+from stepsight.summary import Summary
 from stepsight.summary.formats import as_count, as_ms, as_pct, per_unit
 
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
-
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
-TENSOR_CORE_KINDS = {True: "tensor", False: "other", None: "unknown"}
 KINDS = {
     "tensor": "tensor-core kernels",
     "unknown": "unknown kernels",

@@ -14,8 +14,9 @@ import msgspec
 
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.errors import StepsightError, describe
+from stepsight.report.summary import Summary
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, Gathering
-from stepsight.summary import SUMMARY_FILE, Summary
+from stepsight.summary import SUMMARY_FILE
 from stepsight.summary.rank_folders import ANALYSING, HURRY, rank_folders
 from stepsight.summary.ranks import name_ranks
 from stepsight.system.messages import log_failure

@@ -20,7 +20,8 @@ from stepsight.capture.backend import Recorded
 from stepsight.capture.keeping import remove_fragments, remove_if_empty
 from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings
 from stepsight.errors import StepsightError, describe
-from stepsight.summary import SUMMARY_FILE, Summary, window_files
+from stepsight.report.summary import Summary
+from stepsight.summary import SUMMARY_FILE, window_files
 from stepsight.summary.rank_folders import ANALYSING, HURRY
 from stepsight.summary.retention import hold_captures, releasing
 from stepsight.system.messages import Warner, debug, say

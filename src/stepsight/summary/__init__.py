@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec import Struct, field
 
 from stepsight.errors import StepsightError
-from stepsight.report.html import render_html
-from stepsight.report.terminal import render_text
 from stepsight.summary.figures import (
     Advice,
     Breakdown,
@@ -66,9 +64,14 @@ SCHEMA_VERSION = 1
 SUMMARY_FILE = "summary.json"
 PAGE_FILE = "report.html"
 
+_S = TypeVar("_S", bound="Summary")
+
 
 class Summary(Struct, kw_only=True):
-    """Times and counts are totals over the window. None means not measured, and `notes` says why."""
+    """The data in summary.json. Users get its subclass in `report/summary.py`, which can also show itself.
+
+    Times and counts are totals over the window. None means not measured, and `notes` says why.
+    """
 
     schema_version: int = SCHEMA_VERSION
     source: Source
@@ -89,7 +92,7 @@ class Summary(Struct, kw_only=True):
     timeline: Timeline | None = None
 
     @classmethod
-    def load(cls, path: str | Path) -> Summary:
+    def load(cls: type[_S], path: str | Path) -> _S:
         """Open a stored summary.json."""
         try:
             stored = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict)
@@ -128,23 +131,6 @@ class Summary(Struct, kw_only=True):
         text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, timeline=None)))
         key = b'\n  "timeline": '
         return text.replace(key + b"null", key + msgspec.json.encode(self.timeline)).decode() + "\n"
-
-    def to_html(self) -> str:
-        return render_html(self, standalone=True)
-
-    def save(self, folder: Path) -> list[Path]:
-        """Write the page, then summary.json, whose presence marks a window as finished. Each appears whole."""
-        for name, text in ((PAGE_FILE, self.to_html()), (SUMMARY_FILE, self.to_json())):
-            partial = folder / f"{name}.partial"
-            partial.write_text(text, "utf-8")
-            partial.replace(folder / name)
-        return [folder / SUMMARY_FILE, folder / PAGE_FILE]
-
-    def __repr__(self) -> str:
-        return render_text(self)
-
-    def _repr_html_(self) -> str:
-        return render_html(self, standalone=False)
 
 
 def window_files(summary: Summary, folder: Path, upload_raw: bool) -> list[Path]:

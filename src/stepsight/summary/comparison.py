@@ -7,9 +7,6 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from stepsight.report.compare_html import render_html
-from stepsight.report.compare_terminal import render_text
-
 Basis = Literal["step", "unprofiled_step", "latency", "duration", "kernel_time"]
 Unit = Literal["step", "call", "capture", "launch"]
 
@@ -74,7 +71,10 @@ class Gate(Struct):
 
 
 class Comparison(Struct, kw_only=True):
-    """Times are per `unit`. Tables have the largest real change first."""
+    """The data of a comparison. Users get its subclass in `report/comparison.py`, which can also show itself.
+
+    Times are per `unit`. Tables have the largest real change first.
+    """
 
     schema_version: int = 1
     before: Side
@@ -97,12 +97,3 @@ class Comparison(Struct, kw_only=True):
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"
-
-    def to_html(self) -> str:
-        return render_html(self, standalone=True)
-
-    def __repr__(self) -> str:
-        return render_text(self)
-
-    def _repr_html_(self) -> str:
-        return render_html(self, standalone=False)

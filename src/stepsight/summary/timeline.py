@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+TENSOR_CORE_KINDS = {True: "tensor", False: "other", None: "unknown"}  # `Label.kind` by `Kernel.tensor_core`.
+
 
 class Label(Struct, omit_defaults=True):
     name: str  # Empty for merged spans whose names differ.

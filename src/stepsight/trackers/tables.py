@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepsight.report import counters, findings
+from stepsight.report.html import render_html
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
 from stepsight.summary.formats import clip, per_unit
@@ -78,7 +79,7 @@ def charts(summary: Summary) -> dict[str, Chart]:
 def page(summary: Summary, files: list[Path]) -> str:
     """The window's own where it is there: drawing it again would hold the job's GIL."""
     saved = next((file for file in files if file.name == PAGE_FILE and file.exists()), None)
-    return summary.to_html() if saved is None else saved.read_text("utf-8")
+    return render_html(summary, standalone=True) if saved is None else saved.read_text("utf-8")
 
 
 def _per(summary: Summary) -> str:

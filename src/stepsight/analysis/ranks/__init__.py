@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -15,8 +16,10 @@ from stepsight.summary.ranks import Rank, Ranks, name_ranks
 _NOTED_SKEW = 0.05  # Of the window.
 _MAX_ENDINGS = 4
 
+_S = TypeVar("_S", bound=Summary)
 
-def merge_ranks(parts: Sequence[Summary], missing: Sequence[int] = ()) -> Summary:
+
+def merge_ranks(parts: Sequence[_S], missing: Sequence[int] = ()) -> _S:
     """Parts with no `ranks` are left out. The result's other figures are the lowest rank's."""
     groups = sorted(((part.ranks, part) for part in parts if part.ranks), key=lambda pair: pair[0].rows[0].rank)
     first, lowest = groups[0]

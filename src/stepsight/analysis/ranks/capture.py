@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 
 from stepsight.analysis import analyse_with_scope, conclude
+from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.analysis.ranks.row import rank_row
 from stepsight.analysis.ranks.split import Members, without
-from stepsight.analysis.steps import Scope
 from stepsight.errors import StepsightError
+from stepsight.readers.ncu.launches import Counters
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
 from stepsight.summary.ranks import Ranks
@@ -23,10 +23,13 @@ def summarize_capture(
     capture: Capture,
     name: str,
     members: Members,
+    *,
     whole: bool,
     pattern: re.Pattern[str] | None,
-    add_counters: Callable[[Summary, Scope], None] | None = None,
+    ncu: tuple[Counters, str] | None,
 ) -> Summary:
+    """`ncu` holds counters to merge in, and the names of their files."""
+
     def part(rank: int) -> Capture:
         others = [process for each, process in members.processes.items() if each != rank]
         return without(capture, others) if others else capture
@@ -41,8 +44,8 @@ def summarize_capture(
         ranks.remove(lowest)
     else:
         summary, scope = analyse_with_scope(top := part(ranks[0]) if split else capture, name, whole, pattern)
-    if add_counters is not None:
-        add_counters(summary, scope)
+    if ncu is not None:
+        merge_counters(summary, scope.counted.kernels, *ncu)
     conclude(top, scope, summary)
     if not ranks or members.world_size == 1 or scope.calls is not None:
         return summary

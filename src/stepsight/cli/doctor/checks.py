@@ -18,7 +18,8 @@ from stepsight.launcher import working_nsys
 from stepsight.live import nvml
 from stepsight.live.dcgm import holder as dcgm_holder
 from stepsight.live.dcgm.page import shown
-from stepsight.summary import SUMMARY_FILE, Summary
+from stepsight.report.summary import Summary
+from stepsight.summary import SUMMARY_FILE
 from stepsight.system.switches import disabled
 from stepsight.system.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
 from stepsight.system.versions import too_old

@@ -7,9 +7,9 @@ import sys
 import threading
 
 from stepsight.config.settings import Settings
+from stepsight.report.summary import Summary
 from stepsight.session.calls.call import Board
 from stepsight.session.calls.driver import Controller
-from stepsight.summary import Summary
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import Warner, warn
 from stepsight.trackers.wandb.own_run import OwnRun

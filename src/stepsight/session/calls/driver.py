@@ -19,6 +19,7 @@ from stepsight.capture.torch import cupti
 from stepsight.config.launch import Launch
 from stepsight.config.settings import DEFAULT_OUT_DIR, Settings
 from stepsight.live.monitor import Monitor
+from stepsight.report.summary import Summary
 from stepsight.session.calls.call import NEVER, Board
 from stepsight.session.calls.window import CallWindow
 from stepsight.session.ending import end_server
@@ -27,7 +28,6 @@ from stepsight.session.schedule import Schedule
 from stepsight.session.sigterm.server import ServerSigtermGuard
 from stepsight.session.triggers import Triggers
 from stepsight.session.window import Recording
-from stepsight.summary import Summary
 from stepsight.system.generators import running_loop
 from stepsight.system.messages import Warner, say
 from stepsight.trackers import Trackers
