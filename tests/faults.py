@@ -64,9 +64,20 @@ class Job:
 
     def do(self, line):
         """Give the number of steps that the job has run."""
-        assert self.pid
-        self.process.stdin.write(line + "\n")
+        self.tell(line)
         return self._answer()
+
+    def tell(self, line):
+        """Give an order that the job may not live to finish."""
+        assert self.pid
+        with suppress(BrokenPipeError):
+            os.write(self.process.stdin.fileno(), f"{line}\n".encode())
+
+    def check_aborted(self, number):
+        """The launcher must end the job, with one warning, since its ncu was killed or stopped by this signal."""
+        assert self.process.wait(90) == 1, self.said
+        cause = "has died" if number == signal.SIGKILL else "did nothing for"
+        assert self.said.count(f"warning: the ncu that launched the job {cause}") == 1, self.said
 
     def end(self):
         self.process.stdin.close()

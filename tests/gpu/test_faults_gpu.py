@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 
 import pytest
 from faults import CHILDREN, STATUS, is_ncu_itself, is_nsys
@@ -63,32 +64,41 @@ def test_ncu(site, ncu, number):
     ("flags", "moment"),
     [
         ("--no-server", "before CUDA"),
+        ("--no-server", "measuring"),
         ("--server", "before CUDA"),
         ("--server", "measuring"),
         ("--server", "after the window"),
         ("--from-start", "measuring"),
     ],
 )
-def test_the_ncu_that_launched_the_job(site, ncu, number, flags, moment):
-    limits = {"launcher.ncu.measurement.SILENCE_S": 8, "launcher.ncu.run._END_WAIT_S": 1}
+def test_the_run_ends_with_the_ncu_that_launched_it(site, ncu, number, flags, moment):
+    limits = {
+        "launcher.ncu.measurement.SILENCE_S": 8,
+        "launcher.ncu.run._END_WAIT_S": 1,
+        "launcher.job._ABORT_WAIT_S": 2,
+    }
     job = site.start("loop", tool=f"--tool ncu {flags} --launch-count 30", limits=limits)
-    windowed = flags != "--from-start"
     job.do("import torch")
-    if moment == "before CUDA":
-        site.send(number, is_ncu_itself)
-    job.do(ON_THE_GPU)
-    job.do("enter(); " * windowed + "x.add_(1); x.add_(1)")
+    if moment != "before CUDA":
+        job.do(ON_THE_GPU)
+        if flags != "--from-start":
+            job.do("enter()")
+        job.do("x.add_(1); x.add_(1)")
     if moment == "measuring":
-        threading.Timer(0.5, site.send, (number, is_ncu_itself)).start()
-    job.do(f"for _ in range({(more := 20 * (moment == 'measuring'))}): x.add_(1)")
-    job.do("leave(); front_end.close()" * windowed)
-    if moment == "after the window":
-        site.send(number, is_ncu_itself)
+        job.tell("for _ in range(20): x.add_(1)")
+        time.sleep(0.5)
+    elif moment == "after the window":
+        job.do("leave(); front_end.close()")
+        site.remember()
+    site.send(number, is_ncu_itself)
+    if moment == "before CUDA":
+        job.tell(ON_THE_GPU)
+    job.check_aborted(number)
+    if moment == "before CUDA":
+        assert windows() == [], job.said
     else:
-        for order in (*CHILDREN, CUDA_CHILD):
-            job.do(order)
-    job.do(f"assert x.add_(1).tolist() == [{more + 3}] * 4")
-    assert job.end() == STATUS
-    assert len(windows()) == ((flags, moment) != ("--server", "before CUDA")), job.said
-    assert ("ncu did not finish" in job.said) == (moment == "measuring"), job.said
+        assert len(windows()) == 1, job.said
+        (summary,) = windows()
+        assert summary["gpu"]["kernel_count"] > 0
+        assert any("ended early" in note for note in summary["notes"]) == (moment == "measuring"), job.said
     site.check()

@@ -103,12 +103,17 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")
         ran = run_under_ncu(commands, job.with_flags(**asdict(selection)).repeated())
         ending = ran.ending
+        if ran.aborted_with_nothing:
+            summary.notes.insert(0, f"ncu added nothing to this summary: {ending.aborted_because}")
+            return ending
         if ran.measurement is None:
             raise StepsightError("the second run did not reach its window.")
         notes, _ = ran.measurement.outcome()
         copy_report(ran.measurement.report, folder)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
         conclude(capture, scope, summary)
+        if ending.aborted_because:
+            summary.notes.insert(0, f"The second run was ended early: {ending.aborted_because}")
         summary.notes += notes
         if summary.ncu and (coverage := summary.ncu.coverage_pct or 0) < 90 and "kernel" not in job.flags:
             summary.notes.append(

@@ -11,13 +11,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsight.config.launch import Launch, Replies
+from stepsight.config.launch import LAUNCH_VARIABLE, Launch, Replies
 from stepsight.errors import StepsightError
 from stepsight.launcher import supervisor
 from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
@@ -25,15 +25,17 @@ from stepsight.system import processes
 from stepsight.system.messages import say, warn
 from stepsight.system.sockets import bound, is_own
 from stepsight.system.tools import tool_environment
-from stepsight.system.watchdog import WATCHED, Watchdog, guarding_job
+from stepsight.system.watchdog import WATCHED, Watchdog, guarding_job, processes_with
 
 NO_WINDOW = (
     "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
     "--skip, and stepsight installed in its own Python environment."
 )
+POLL_INTERVAL_S = 0.2
 END_WAIT_S = 60  # For a job that was told to end after its window: it may still be uploading.
 _STRAGGLER_WAIT_S = 10  # Under Lightning's ddp, rank 0 exits without waiting for the others.
 _KILL_WAIT_S = 10
+_ABORT_WAIT_S = 5  # Between SIGTERM and SIGKILL, for a job whose tool is lost.
 _ORPHAN_WAIT_S = 10  # For the tools to end by themselves, once the launcher has been killed.
 
 
@@ -41,9 +43,16 @@ class NotLaunched(StepsightError):
     """The tool failed before the job had started, so the job can still be run without it."""
 
 
+class ToolLost(StepsightError):
+    """The tool died or hung, and the job can't go on without it."""
+
+
 class Ending(NamedTuple):
+    """How one run of the job ended."""
+
     code: int  # Negative for a signal.
     interrupted: bool = False
+    aborted_because: str | None = None  # Set if the launcher ended the job, after losing its tool.
 
 
 @dataclass(frozen=True)
@@ -153,8 +162,25 @@ def await_supervisor(server: socket.socket, tool: subprocess.Popen[bytes], timeo
     return None
 
 
-def run_job(link: socket.socket, job: Job, tool: str, given_to_tool: dict[str, str], **overrides: str) -> Ending:
-    """`overrides` are variables that replace those which the tool gives its child."""
+def run_job(
+    link: socket.socket,
+    job: Job,
+    *,
+    tool: str,
+    given_to_tool: dict[str, str],
+    overrides: dict[str, str],
+    check_tool: Callable[[], None] = lambda: None,
+) -> Ending:
+    """Have the supervisor start the job, and pass signals on to it until it ends.
+
+    Args:
+        link: The connection to the supervisor.
+        job: What to start.
+        tool: "nsys" or "ncu".
+        given_to_tool: The environment that the tool was started with.
+        overrides: Variables that replace those which the tool gives its child.
+        check_tool: Called every POLL_INTERVAL_S. If it raises ToolLost, the job is ended, with status 1.
+    """
     order = {
         "program": job.program,
         "command": job.command,
@@ -166,24 +192,49 @@ def run_job(link: socket.socket, job: Job, tool: str, given_to_tool: dict[str, s
         "overrides": overrides,
     }
     forwarder = Forwarder()
+    pid = None
     try:
-        with link.makefile("rb", buffering=0) as replies:
+        with link.makefile("rb", buffering=0) as answers:
             try:
                 socket.send_fds(link, [b"."], job.files)
                 link.sendall(json.dumps(order).encode() + b"\n")
-                pid = int(replies.readline())
+                pid = _read_number(answers, while_waiting=check_tool)
             except (OSError, ValueError):
                 raise NotLaunched(f"the command could not be started under {tool}.") from None
             forwarder.send_to(pid)
             deadline = _EndDeadline(pid, job.launch.replies if job.flags.get("stop_after_window") else None)
             with guarding_job(job.folder, pid):
-                code = _wait_for_job(pid, replies, tool, deadline)
+                code = _wait_for_job(pid, answers, checks=[deadline.check, check_tool])
+        if code is None:
+            warn(f"{tool} died, and the job's exit status was lost with it.")
+            code = 1
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
         processes.wait_until(lambda: not processes.send(-pid, 0), _STRAGGLER_WAIT_S)
         return Ending(0 if deadline.passed else code, forwarder.interrupted)
+    except ToolLost as lost:
+        warn(f"{lost} The job can't go on without it, so it is being ended. Whatever was measured is kept.")
+        _abort(job, pid)
+        return Ending(1, aborted_because=str(lost))
     finally:
         forwarder.remove()
+
+
+def _abort(job: Job, group: int | None) -> None:
+    """Send SIGTERM to the job's group. Then kill what is left, even in other groups, as torchrun's workers are."""
+    mark = f"\0{LAUNCH_VARIABLE}={job.environment()[LAUNCH_VARIABLE]}\0"
+
+    def signal_all(number: int) -> bool:
+        targets = processes_with("environ", mark)
+        if group is not None:
+            targets.add(-group)
+        reached = [target for target in targets if processes.send(target, number)]
+        return bool(reached)
+
+    if group is not None:
+        processes.send(-group, signal.SIGTERM)
+    processes.wait_until(lambda: not signal_all(0), _ABORT_WAIT_S)
+    processes.wait_until(lambda: not signal_all(signal.SIGKILL), _KILL_WAIT_S)
 
 
 def run_bare(job: Job) -> Ending:
@@ -226,20 +277,27 @@ class _EndDeadline:
             self.passed, self._at = True, time.monotonic() + _KILL_WAIT_S
 
 
-def _wait_for_job(pid: int, replies: Any, tool: str, deadline: _EndDeadline) -> int:
-    ended: dict[int, int] = {}
-    while not select.select([replies], [], [], 1)[0]:
-        ended = processes.reap()
-        deadline.check()
+def _read_number(answers: socket.SocketIO, while_waiting: Callable[[], None]) -> int:
+    """The supervisor's next answer. Raises OSError or ValueError if the supervisor has died."""
+    while not select.select([answers], [], [], POLL_INTERVAL_S)[0]:
+        while_waiting()
+    return int(answers.readline())
+
+
+def _wait_for_job(pid: int, answers: socket.SocketIO, checks: list[Callable[[], None]]) -> int | None:
+    """Return the job's exit code, or None if that was lost with the supervisor."""
+    code = None
+
+    def poll() -> None:
+        nonlocal code
+        code = processes.reap().get(pid, code)
+        for check in checks:
+            check()
+
     with suppress(OSError, ValueError):
-        return int(replies.readline())
-    if pid in ended:
-        return ended[pid]
+        return _read_number(answers, while_waiting=poll)
     # The supervisor died with the tool, which makes the job this process's own child.
-    while processes.send(pid, 0):
-        if pid in (ended := processes.reap()):
-            return ended[pid]
-        deadline.check()
-        time.sleep(0.05)
-    warn(f"{tool} died, and the job's exit status was lost with it.")
-    return 1
+    while code is None and processes.send(pid, 0):
+        time.sleep(POLL_INTERVAL_S)
+        poll()
+    return code

@@ -80,7 +80,7 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
             own = processes.with_argument(session.name)
             with removable_injection(peer_pid(link), own) as injection:
                 with _sparing_the_disk(session):
-                    ending = run_job(link, job, "nsys", session.environment, **injection)
+                    ending = run_job(link, job, tool="nsys", given_to_tool=session.environment, overrides=injection)
                 with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
                     _finish_windows(session, job.launch)
             release(link)

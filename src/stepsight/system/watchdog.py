@@ -7,6 +7,7 @@ have gone: nsys and ncu start daemons, and sessions of their own.
 from __future__ import annotations
 
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 WATCHED = "STEPSIGHT_WATCHED"
+_FOLDER = "STEPSIGHT_WATCHDOG_FOLDER"  # Unlike an argument, a variable is hidden from other users.
 _JOB = "job-group"  # A link in the folder, to the id of a process group.
 _READER_WAIT_S = 180
 _KILL_WAIT_S = 5
@@ -34,22 +36,25 @@ class Watchdog:
     def __init__(
         self, environment: dict[str, str], limit_s: float = 0, patience_s: float = 0, parent: Path | None = None
     ) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="stepsight-", dir=parent))
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(self.folder), str(limit_s), str(patience_s)],
-                env={name: value for name, value in environment.items() if name != WATCHED},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                bufsize=0,
-                start_new_session=True,
-            )
-        except BaseException:
-            self.folder.rmdir()
-            raise
+        self.folder = Path(parent or tempfile.gettempdir(), f"stepsight-{secrets.token_hex(4)}").absolute()
+        environment = {name: value for name, value in environment.items() if name != WATCHED}
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__, str(limit_s), str(patience_s)],
+            env=environment | {_FOLDER: str(self.folder)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
         assert self._process.stdin is not None
         self.leash = self._process.stdin
+        try:
+            self.folder.mkdir(mode=0o700)  # Only now, since under a hung ncu the start above never returns.
+        except BaseException:
+            with self._process:
+                self._process.kill()
+            raise
 
     @property
     def ran_out_of_time(self) -> bool:
@@ -128,4 +133,4 @@ def main(folder: str, limit_s: float, patience_s: float) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]), float(sys.argv[3]))
+    main(os.environ[_FOLDER], float(sys.argv[1]), float(sys.argv[2]))

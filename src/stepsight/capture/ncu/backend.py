@@ -50,7 +50,7 @@ class NcuBackend(Backend):
         with attempt_quietly("stop ncu"):  # After a CUDA fault, what was measured is still worth keeping.
             device.set_profiling(False)
         answer = self._ask("stop")
-        if not self.makes_file:
+        if "notes" not in answer:  # The launcher makes the summary.
             return None
         return Recorded(self._report, answer["notes"], steps=self._steps | ({"count": None} if answer["whole"] else {}))
 

@@ -10,7 +10,7 @@ import re
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,13 +40,13 @@ class IdleNcus:
         self._failures: Counter[int] = Counter()
         self._lock = threading.Lock()
 
-    def attaching(self, connected: Callable[[], set[int]] = set) -> AbstractContextManager[None]:
-        """Look for waiting processes during the block. `connected` gives those that have had an ncu already."""
-        return processes.repeating(lambda: self._attach_to_waiting(connected()), _LOOK_S)
+    def attaching(self) -> AbstractContextManager[None]:
+        """Look for waiting processes during the block."""
+        return processes.repeating(self._attach_to_waiting, _LOOK_S)
 
-    def _attach_to_waiting(self, connected: set[int]) -> None:
+    def _attach_to_waiting(self) -> None:
         with self._lock:
-            for pid in _listening_for_ncu() - connected - self._attached.keys() - self._settled:
+            for pid in _listening_for_ncu() - self._attached.keys() - self._settled:
                 with suppress(psutil.Error):
                     if psutil.Process() in (process := psutil.Process(pid)).parents():
                         self._attach(process)

@@ -37,17 +37,13 @@ class Measurement:
         self._commands = commands
         self._log, self._output = folder / "ncu.log", folder / "ncu.out"
         self._over = threading.Event()
-        self._ended_here = self._went_silent = self._died = False
+        self._ended_here = self._went_silent = False
         self._follower: threading.Thread | None = None
 
     @property
     def left_the_job(self) -> bool:
         """Whether ncu ended without taking its leave."""
         return self._went_silent or self._was_killed()
-
-    def mark_lost(self, hung: bool) -> None:
-        """For an ncu that launched the job, and did not last as long."""
-        self._went_silent, self._died = hung, not hung
 
     def launch(self, arguments: list[str]) -> subprocess.Popen[bytes]:
         command = [*self._commands.launch_and_measure(self.selection, self.report, self._log), *arguments]
@@ -87,8 +83,11 @@ class Measurement:
         """Through measuring a launch."""
         return _HALFWAY.search(self.output()) is not None
 
-    def connected(self) -> set[int]:
-        return set(map(int, re.findall(r"Connected to process (\d+)", self.output())))
+    def connected(self) -> bool:
+        return "Connected to process" in self.output()
+
+    def has_results(self) -> bool:
+        return self.launches() > 0 and self._report_size() > 0
 
     def output(self) -> str:
         texts = []
@@ -100,7 +99,7 @@ class Measurement:
     def outcome(self) -> tuple[list[str], bool]:
         """Call when no more launches will come. Gives notes, and whether every matching launch was measured."""
         size = -1
-        while size != (size := self.report.stat().st_size if self.report.exists() else 0):
+        while size != (size := self._report_size()):
             time.sleep(_SETTLE_S)
         self._stop_progress()
         launches, failure = self.launches(), log.explain(self.output())
@@ -130,14 +129,17 @@ class Measurement:
             processes.end_group(self.process, patience_s)
         self._stop_progress()
 
+    def _report_size(self) -> int:
+        return self.report.stat().st_size if self.report.exists() else 0
+
     def _was_killed(self) -> bool:
         """The shell script around ncu gives a signal as a status over 128. One that launched gives the job's."""
         if self.process is None or self._ended_here or not self._commands.attaches:
-            return self._died
+            return False
         return not 0 <= (self.process.poll() or 0) <= 128
 
     def _end_silent_ncu(self) -> bool:
-        """The job's launches wait for it. One that launched the job is left to the `Guard`."""
+        """The job's launches wait for it. One that launched the job is left to `NcuMonitor`."""
         if self._commands.attaches and self.process is not None and self.process.poll() is None:
             self._went_silent = True
             processes.end_group(self.process, 0)

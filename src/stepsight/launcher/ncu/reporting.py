@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
-from stepsight.capture.keeping import or_set_aside, remove_fragments, write_whole
+from stepsight.capture.keeping import or_set_aside, remove_fragments, remove_if_empty, write_whole
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.launcher.job import NO_WINDOW, Job
@@ -48,7 +48,9 @@ def measure_job(request: Request, job: Job) -> int:
         ran = run_under_ncu(commands, job)
         code = ran.ending.code
         with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("summarize the capture"):
-            if request.from_start:
+            if ran.aborted_with_nothing:
+                _discard(ran)
+            elif request.from_start:
                 _report(ran, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
             elif ran.steps is None:
                 if not ran.window_closed:  # Or else the job has said why.
@@ -75,18 +77,30 @@ def _announce(request: Request, job: Job) -> None:
     warn(f"the whole job is slower under ncu, and each measured launch {cost}.{offer}")
 
 
+def _discard(ran: Ran) -> None:
+    """Remove a report with no launch in it, and the window's folder if that leaves it empty."""
+    if ran.measurement is not None:
+        ran.measurement.report.unlink(missing_ok=True)
+    if ran.out_dir is not None:
+        remove_if_empty(ran.out_dir)
+
+
 def _left_unfinished(ran: Ran) -> bool:
     assert ran.out_dir is not None
     report = ran.out_dir / REPORT_FILE
     processes.wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
-    return not (ran.out_dir / SUMMARY_FILE).exists() and not ran.window_closed
+    if (ran.out_dir / SUMMARY_FILE).exists():
+        return False
+    return ran.ending.aborted_because is not None or not ran.window_closed
 
 
 def _report(ran: Ran, handover: Handover, under: Path | None = None) -> None:
     """Into a new folder under `under`, or else into the window's own."""
     assert ran.measurement is not None
     notes, _ = ran.measurement.outcome()
-    if ran.ending.interrupted or (ran.steps is not None and not ran.window_closed):
+    if ran.ending.aborted_because:
+        notes.insert(0, f"The job was ended early: {ran.ending.aborted_because}")
+    elif ran.ending.interrupted or (ran.steps is not None and not ran.window_closed):
         notes.append(
             "The capture was interrupted: the job ended while ncu was measuring, so later launches are missing. "
             "Let it run on, or shorten the capture with --launch-count or --kernel."

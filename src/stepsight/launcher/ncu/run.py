@@ -7,9 +7,8 @@ import secrets
 import socket
 import subprocess
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +26,14 @@ from stepsight.launcher.job import (
     supervisor_command,
 )
 from stepsight.launcher.ncu.commands import LOCAL_SOCKET, Commands
-from stepsight.launcher.ncu.guard import Guard
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
+from stepsight.launcher.ncu.monitor import NcuMonitor
 from stepsight.launcher.ncu.window_server import WindowServer
 from stepsight.readers.ncu import log
 from stepsight.system import processes
 from stepsight.system.messages import say
+from stepsight.system.sockets import peer_pid
 from stepsight.system.tools import gist, tool_environment
 
 _START_TIMEOUT_S = 60
@@ -49,6 +49,12 @@ class Ran:
     steps: dict[str, Any] | None  # Those of the window, if one opened.
     out_dir: Path | None
     window_closed: bool
+
+    @property
+    def aborted_with_nothing(self) -> bool:
+        """Whether the run was ended early, and there is no launch to summarize. The user has been told why."""
+        measured = self.measurement is not None and self.measurement.has_results()
+        return self.ending.aborted_because is not None and not measured
 
 
 def selection_of(job: Job) -> Selection:
@@ -68,7 +74,9 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
     if not commands.request.from_start:
         job = job.with_launch(replace(job.launch, ncu_socket=f"{name}-window", ncu_attaches=commands.attaches))
     idle = IdleNcus(commands, folder)
-    with listen(name) as server, closing(WindowServer(f"{name}-window", commands, folder, direct, idle)) as windows:
+    with ExitStack() as cleanup:
+        server = cleanup.enter_context(listen(name))
+        windows = cleanup.enter_context(closing(WindowServer(f"{name}-window", commands, folder, direct, idle)))
         windows.job_reports = not job.launch.launcher_reports
         if direct is None:
             ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), output)
@@ -76,12 +84,25 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
             ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
             stops = commands.request.from_start and not commands.request.reruns
             direct.show_progress(when_full=job.launch.replies.ask_for_sigterm if stops else None)
-        guard, patience_s = Guard(idle, windows, direct), 0
+
+        def run_once(link: socket.socket, job: Job) -> Ending:
+            job.launch.replies.forget_ending()
+            monitor = NcuMonitor(supervisor=peer_pid(link), session=ncu.pid, windows=windows, direct=direct)
+            cleanup.callback(monitor.remove_pipes)
+            overrides = LOCAL_SOCKET if commands.attaches else {}
+            with link:
+                given = tool_environment()
+                ending = run_job(
+                    link, job, tool="ncu", given_to_tool=given, overrides=overrides, check_tool=monitor.check
+                )
+                release(link)
+            return ending
+
+        patience_s = 0
         try:
             if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
                 said = direct.output() if direct else output.read_text(errors="replace")
                 raise NotLaunched(log.explain(said) or f"ncu could not launch the job: {gist(said)}")
-            run_once = partial(_run_once, commands, guard, ncu)
             with idle.attaching() if commands.attaches else nullcontext():
                 ending = run_once(link, job)
             if commands.request.reruns:
@@ -92,18 +113,8 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
             if windows.measurement is not None:
                 windows.measurement.close(patience_s)
             idle.close()
-            guard.close()
             processes.reap()
     return Ran(ending, windows.measurement, windows.steps, windows.out_dir, windows.closed)
-
-
-def _run_once(commands: Commands, guard: Guard, ncu: subprocess.Popen[bytes], link: socket.socket, job: Job) -> Ending:
-    job.launch.replies.forget_ending()
-    with link:
-        with guard.watching(link, ncu.pid):
-            ending = run_job(link, job, "ncu", tool_environment(), **LOCAL_SOCKET if commands.attaches else {})
-        release(link)
-    return ending
 
 
 def _run_again(

@@ -77,9 +77,6 @@ class WindowServer:
                 self.closed = True
                 raise
         assert self.measurement is not None
-        if not self._commands.attaches and self.measurement.left_the_job:
-            self.closed = True
-            raise StepsightError("ncu was killed or hung before the window opened.")
         if selection != self.measurement.selection and self.steps is None:
             flags = (f"--{name.replace('_', '-')} {value!r}" for name, value in vars(selection).items() if value)
             warn(
