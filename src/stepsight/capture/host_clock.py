@@ -10,7 +10,7 @@ import msgspec
 
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.capture.keeping import write_whole
+from stepsight.capture.files import write_atomically
 
 
 class HostClockBackend(Backend):
@@ -36,5 +36,5 @@ class HostClockBackend(Backend):
     def stop(self) -> Recorded:
         ranges.recorder = None
         trace = msgspec.json.encode({"stepsightTool": "host", "traceEvents": self._events})
-        write_whole(self._file, lambda file: file.write_bytes(trace))
+        write_atomically(self._file, lambda file: file.write_bytes(trace))
         return Recorded(self._file, [self._why])

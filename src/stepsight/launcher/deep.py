@@ -11,7 +11,7 @@ from stepsight.analysis import conclude
 from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.analysis.steps import find_scope
-from stepsight.capture.keeping import copy_report, remove_fragments
+from stepsight.capture.files import copy_report, remove_fragments
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare

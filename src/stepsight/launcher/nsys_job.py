@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stepsight.capture.backend import Recorded
 from stepsight.capture.external import tool_attached
-from stepsight.capture.keeping import remove_fragments, remove_if_empty
+from stepsight.capture.files import remove_fragments, remove_if_empty
 from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSession
 from stepsight.config.launch import Launch, NsysLaunch
 from stepsight.config.settings import DEFAULTS
@@ -36,7 +36,7 @@ from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn
 from stepsight.system.sockets import peer_pid
-from stepsight.system.tools import LIBDW_HINT, find_tool, gist, run_tool, tool_environment
+from stepsight.system.tools import LIBDW_HINT, error_sentence, find_tool, run_tool, tool_environment
 from stepsight.system.versions import too_old
 
 _SHUTDOWN_WAIT_S = 15
@@ -97,7 +97,7 @@ def _launch(session: NsysSession) -> socket.socket:
             return link
     if time.monotonic() - began >= START_TIMEOUT_S:
         raise NotLaunched(f"nsys did not launch the job within {START_TIMEOUT_S} s.")
-    raise NotLaunched(f"nsys could not launch the job: {gist(log.read_text(errors='replace'))}")
+    raise NotLaunched(f"nsys could not launch the job: {error_sentence(log.read_text(errors='replace'))}")
 
 
 def _sparing_the_disk(session: NsysSession) -> AbstractContextManager[None]:

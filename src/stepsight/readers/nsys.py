@@ -17,7 +17,7 @@ from stepsight.readers import tables
 from stepsight.readers.database import Database
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
 from stepsight.system.messages import say
-from stepsight.system.tools import find_tool, gist, run_tool
+from stepsight.system.tools import error_sentence, find_tool, run_tool
 
 EXPORT_TIMEOUT_S = 3600
 _SLOW_REPORT_BYTES = 20e6
@@ -77,7 +77,7 @@ def export_report(report: Path, export: Path) -> None:
     done = run_tool(*command, timeout=EXPORT_TIMEOUT_S)
     if done.returncode or not export.exists():
         raise StepsightError(
-            f"nsys could not export it: {gist(done.stdout)} It may be cut short, or come from a newer nsys: "
+            f"nsys could not export it: {error_sentence(done.stdout)} It may be cut short, or come from a newer nsys: "
             "export it with the nsys that recorded it (`nsys export --type sqlite`)."
         )
 

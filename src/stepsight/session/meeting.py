@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stepsight.capture.keeping import writing_to
+from stepsight.capture.files import writing_to
 from stepsight.session.window import new_folder
 from stepsight.summary.rank_folders import rank_folder
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.external import tool_attached
-from stepsight.capture.keeping import remove_if_empty, writing_to
+from stepsight.capture.files import remove_if_empty, writing_to
 from stepsight.config.launch import Launch
 from stepsight.config.ranks import RankChoice
 from stepsight.session.meeting import meet

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from stepsight.capture.backend import Recorded
-from stepsight.capture.keeping import remove_fragments, remove_if_empty
+from stepsight.capture.files import remove_fragments, remove_if_empty
 from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings
 from stepsight.errors import StepsightError, describe
 from stepsight.report.summary import Summary
@@ -63,8 +63,8 @@ class _Task:
                 self._watchdog = watchdog = Watchdog(tool_environment(), ANALYSIS_TIMEOUT_S)
                 undo.callback(watchdog.finish)
                 env = env | dict.fromkeys((WATCHED, "TMPDIR"), str(watchdog.folder))
-                streams = {"stdin": stdin, "stdout": watchdog.leash, "stderr": self._errors}
-                with watchdog.leash:
+                streams = {"stdin": stdin, "stdout": watchdog.keepalive, "stderr": self._errors}
+                with watchdog.keepalive:
                     self.worker = start_helper(module, *arguments, cwd=watchdog.folder, env=env, **streams)
                 undo.pop_all()
         except OSError as error:

@@ -14,7 +14,7 @@ from typing import ClassVar
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.capture.keeping import remove_fragments, remove_if_empty, writing_to
+from stepsight.capture.files import remove_fragments, remove_if_empty, writing_to
 from stepsight.capture.torch import cupti
 from stepsight.errors import StepsightError
 from stepsight.system.forks import in_forked_children

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
-from stepsight.capture.keeping import remove_fragments, writing_to
+from stepsight.capture.files import remove_fragments, writing_to
 from stepsight.capture.nsys.redact import publish
 from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE
 from stepsight.errors import StepsightError, describe
@@ -22,13 +22,19 @@ from stepsight.markers import CUT_SHORT
 from stepsight.summary.rank_folders import ANALYSING
 from stepsight.summary.retention import make_room
 from stepsight.system.messages import log_failure
-from stepsight.system.tools import LIBDW_HINT, gist
+from stepsight.system.tools import LIBDW_HINT, error_sentence
 
 
 def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
     said = sys.stdin.buffer.read().decode(errors="replace")
     if not written.exists():
-        why = LIBDW_HINT if written.with_suffix(".qdstrm").exists() else gist(said) if said else "Is the disk full?"
+        why = (
+            LIBDW_HINT
+            if written.with_suffix(".qdstrm").exists()
+            else error_sentence(said)
+            if said
+            else "Is the disk full?"
+        )
         raise StepsightError(f"the profiler wrote no {capture}. {why}")
     if written != capture:
         capture = publish(written, capture, notes)

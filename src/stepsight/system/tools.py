@@ -128,7 +128,7 @@ def kill_group(leader: subprocess.Popen[Any]) -> None:
         leader.wait()
 
 
-def gist(output: str) -> str:
+def error_sentence(output: str) -> str:
     """A tool's complaint as one sentence, without its progress bars and usage text."""
     noise = ("usage:", "Try '", "See the user guide", "[", "Processing", "Generating", "Collecting")
     lines = [line.strip() for line in output.splitlines()]

@@ -28,7 +28,7 @@ _LATE = 3
 
 
 class Watchdog:
-    """It acts when every process that holds `leash` has ended, or after `limit_s`.
+    """It acts when every process that holds `keepalive` has ended, or after `limit_s`.
 
     Unless it was told to by `finish`, it first gives the watched processes `patience_s` to end.
     """
@@ -48,7 +48,7 @@ class Watchdog:
             start_new_session=True,
         )
         assert self._process.stdin is not None
-        self.leash = self._process.stdin
+        self.keepalive = self._process.stdin
         try:
             self.folder.mkdir(mode=0o700)  # Only now, since under a hung ncu the start above never returns.
         except BaseException:
@@ -61,8 +61,8 @@ class Watchdog:
         return self._process.returncode == _LATE
 
     def finish(self) -> None:
-        with suppress(OSError, ValueError), self.leash:  # It may have been handed on, and closed here.
-            self.leash.write(b".")
+        with suppress(OSError, ValueError), self.keepalive:  # It may have been handed on, and closed here.
+            self.keepalive.write(b".")
         try:
             self._process.wait(2 * _KILL_WAIT_S)
         except subprocess.TimeoutExpired:

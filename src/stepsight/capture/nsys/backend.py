@@ -15,7 +15,7 @@ from stepsight.capture.backend import Backend, Recorded
 from stepsight.errors import StepsightError
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import Warner
-from stepsight.system.tools import COUNTERS_HINT, gist, nsys_path, run_tool
+from stepsight.system.tools import COUNTERS_HINT, error_sentence, nsys_path, run_tool
 
 START_TIMEOUT_S = 60
 ROOM_MIB = 200  # What nsys asks for. Its recorder crashes the job if the temporary folder's disk fills.
@@ -44,7 +44,7 @@ class NsysSession:
         visible = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
         done = run_tool(*command, timeout=START_TIMEOUT_S, env=self.environment | visible)
         if done.returncode:
-            return gist(done.stdout)
+            return error_sentence(done.stdout)
         try:
             raw.with_suffix(".window").symlink_to(report)
         except OSError:

@@ -21,7 +21,7 @@ from stepsight.live.dcgm.page import shown
 from stepsight.report.summary import Summary
 from stepsight.summary import SUMMARY_FILE
 from stepsight.system.switches import disabled
-from stepsight.system.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, find_tool, gist, run_tool
+from stepsight.system.tools import COUNTERS_HINT, INSTALL_HINTS, LIBDW_HINT, error_sentence, find_tool, run_tool
 from stepsight.system.versions import too_old
 from stepsight.trackers.wandb.login import has_wandb_key, wandb_setting
 
@@ -115,7 +115,7 @@ def _tool(name: str) -> Check:
         return Check(name, "fail", str(error), INSTALL_HINTS[name])
     version = re.search(r"\d{4}\.\d[\d.]*", done.stdout)
     if done.returncode or not version:
-        return Check(name, "fail", f"{path} doesn't work: {gist(done.stdout)}", INSTALL_HINTS[name])
+        return Check(name, "fail", f"{path} doesn't work: {error_sentence(done.stdout)}", INSTALL_HINTS[name])
     if old := too_old(name, version[0]):
         return Check(name, "warn", f"{old} It is at {path}.", INSTALL_HINTS[name])
     return Check(name, "ok", f"{version[0]} at {path}")

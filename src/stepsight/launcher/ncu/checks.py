@@ -23,7 +23,7 @@ from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import log, metrics
 from stepsight.system import processes
-from stepsight.system.tools import find_tool, gist, run_tool, tool_environment
+from stepsight.system.tools import error_sentence, find_tool, run_tool, tool_environment
 from stepsight.system.watchdog import WATCHED
 
 ANY_CHIP = (metrics.DURATION, metrics.TENSOR, r"regex:^sm__ops_path_tensor_src_.*\.sum$")
@@ -71,7 +71,7 @@ def _chip_metrics(ncu: str) -> tuple[str, set[str]]:
     listing = run_tool(ncu, "--query-metrics", timeout=_TIMEOUT_S).stdout
     known = _names(listing)
     if metrics.DURATION.partition(".")[0] not in known:
-        raise StepsightError(log.explain(listing) or f"ncu lists no metrics for this GPU: {gist(listing)}")
+        raise StepsightError(log.explain(listing) or f"ncu lists no metrics for this GPU: {error_sentence(listing)}")
     chip = re.search(r"(?m)^(?:Device|Chip) (.+)", listing)
     return chip[1].strip() if chip else "this GPU", known
 

@@ -18,7 +18,7 @@ from stepsight.launcher.ncu.relay import Relay
 from stepsight.readers.ncu import log
 from stepsight.system import processes
 from stepsight.system.progress import Progress
-from stepsight.system.tools import gist, tool_environment
+from stepsight.system.tools import error_sentence, tool_environment
 
 ATTACH_TIMEOUT_S = 20
 SILENCE_S = 600  # Far over the slowest launch, since a healthy ncu says nothing while it measures one.
@@ -62,7 +62,11 @@ class Measurement:
             relay.close()
         if self.connected():
             return
-        why = f"It did not connect within {ATTACH_TIMEOUT_S} s." if process.poll() is None else gist(self.output())
+        why = (
+            f"It did not connect within {ATTACH_TIMEOUT_S} s."
+            if process.poll() is None
+            else error_sentence(self.output())
+        )
         if relay.unreachable:
             why = "The process has not started CUDA, or --target-processes-filter leaves it out."
         processes.end_group(process, 0)

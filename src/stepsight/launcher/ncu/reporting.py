@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
-from stepsight.capture.keeping import or_set_aside, remove_fragments, remove_if_empty, write_whole
+from stepsight.capture.files import remove_fragments, remove_if_empty, saving_elsewhere_on_failure, write_atomically
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.launcher.job import NO_WINDOW, Job
@@ -109,11 +109,11 @@ def _report(ran: Ran, handover: Handover, under: Path | None = None) -> None:
     name = f"step{steps['first']:06}" if steps else "ncu"
     written = ran.measurement.report
     copy = partial(shutil.copyfile, written)
-    with or_set_aside(REPORT_FILE, copy, written.parent):
+    with saving_elsewhere_on_failure(REPORT_FILE, copy, written.parent):
         folder = ran.out_dir if under is None else new_folder(under, steps.get("stage"), name)
         assert folder is not None
         if written != (report := folder / REPORT_FILE):
-            write_whole(report, copy)
+            write_atomically(report, copy)
     summary = summarize(report)
     summary.notes[:0] = notes
     if steps:

@@ -34,7 +34,7 @@ from stepsight.readers.ncu import log
 from stepsight.system import processes
 from stepsight.system.messages import say
 from stepsight.system.sockets import peer_pid
-from stepsight.system.tools import gist, tool_environment
+from stepsight.system.tools import error_sentence, tool_environment
 
 _START_TIMEOUT_S = 60
 _REPORT_TIMEOUT_S = 600  # Where ncu runs the job again and again, it builds the report only afterwards.
@@ -102,7 +102,7 @@ def run_under_ncu(commands: Commands, job: Job) -> Ran:
         try:
             if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
                 said = direct.output() if direct else output.read_text(errors="replace")
-                raise NotLaunched(log.explain(said) or f"ncu could not launch the job: {gist(said)}")
+                raise NotLaunched(log.explain(said) or f"ncu could not launch the job: {error_sentence(said)}")
             with idle.attaching() if commands.attaches else nullcontext():
                 ending = run_once(link, job)
             if commands.request.reruns:

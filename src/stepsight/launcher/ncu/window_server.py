@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stepsight.capture.keeping import copy_report
+from stepsight.capture.files import copy_report
 from stepsight.capture.ncu.backend import ANSWER_TIMEOUT_S, REPORT_FILE
 from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError, describe

@@ -11,7 +11,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from stepsight.capture.keeping import keep_report
+from stepsight.capture.files import save_report
 from stepsight.capture.nsys.redact.report import redact_report
 from stepsight.config.launch import LAUNCH_VARIABLE
 from stepsight.errors import StepsightError
@@ -29,12 +29,12 @@ def publish(raw: Path, target: Path, notes: list[str]) -> Path:
     export = raw.with_suffix(".sqlite")
     try:
         report = redact_report(raw.read_bytes(), _CANARY)
-        keep_report(target, lambda file: file.write_bytes(report), raw.parent)
+        save_report(target, lambda file: file.write_bytes(report), raw.parent)
     except ValueError:
         export_report(raw, export)
         _redact_export(export)
         target = target.with_suffix(".sqlite")
-        keep_report(target, lambda file: shutil.copyfile(export, file), raw.parent)
+        save_report(target, lambda file: shutil.copyfile(export, file), raw.parent)
         notes.append("Secrets can't be removed from this nsys's report, so only a cleaned SQLite export is kept.")
     finally:
         export.unlink(missing_ok=True)

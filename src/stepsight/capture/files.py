@@ -21,7 +21,7 @@ def writing_to(out_dir: Path) -> Iterator[None]:
         raise StepsightError(f"{out_dir} can't be written to: {error.strerror}. Choose another out_dir.") from None
 
 
-def write_whole(target: Path, write: Callable[[Path], object]) -> None:
+def write_atomically(target: Path, write: Callable[[Path], object]) -> None:
     fragment = target.with_name(f"{target.name}.partial")
     try:
         with writing_to(target.parent):
@@ -34,7 +34,7 @@ def write_whole(target: Path, write: Callable[[Path], object]) -> None:
 
 
 @contextmanager
-def or_set_aside(name: str, write: Callable[[Path], object], private: Path) -> Iterator[None]:
+def saving_elsewhere_on_failure(name: str, write: Callable[[Path], object], private: Path) -> Iterator[None]:
     """The launcher's `private` folder goes when the job ends. If the block fails, its report is kept beside that."""
     try:
         yield
@@ -42,7 +42,7 @@ def or_set_aside(name: str, write: Callable[[Path], object], private: Path) -> I
         spare = private.with_name(f"{private.name}-kept")
         try:
             spare.mkdir(mode=0o700)  # Once in a run, or reports would fill that disk too.
-            write_whole(spare / name, write)
+            write_atomically(spare / name, write)
         except (OSError, StepsightError):
             remove_if_empty(spare)
             raise error from None
@@ -50,14 +50,14 @@ def or_set_aside(name: str, write: Callable[[Path], object], private: Path) -> I
         raise StepsightError(f"{error} The report is kept elsewhere: stepsight summarize {where}") from None
 
 
-def keep_report(target: Path, write: Callable[[Path], object], private: Path) -> None:
-    with or_set_aside(target.name, write, private):
-        write_whole(target, write)
+def save_report(target: Path, write: Callable[[Path], object], private: Path) -> None:
+    with saving_elsewhere_on_failure(target.name, write, private):
+        write_atomically(target, write)
 
 
 def copy_report(report: Path, folder: Path) -> None:
     """From the launcher's private folder."""
-    keep_report(folder / report.name, partial(shutil.copyfile, report), report.parent)
+    save_report(folder / report.name, partial(shutil.copyfile, report), report.parent)
 
 
 def remove_fragments(folder: Path) -> None:
