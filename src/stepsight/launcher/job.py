@@ -23,6 +23,7 @@ from stepsight.launcher import supervisor
 from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
 from stepsight.system import processes
 from stepsight.system.messages import say, warn
+from stepsight.system.polling import wait_until
 from stepsight.system.sockets import bound, is_own
 from stepsight.system.tools import tool_environment
 from stepsight.system.watchdog import WATCHED, Watchdog, guarding_job, processes_with
@@ -152,14 +153,16 @@ def start_tool(command: list[str], environment: dict[str, str], output: Path) ->
 
 def await_supervisor(server: socket.socket, tool: subprocess.Popen[bytes], timeout_s: float) -> socket.socket | None:
     """Wait for the supervisor to call from inside the tool. None if the tool ends first, or is killed for lateness."""
-    deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
-        if link := accept_own(server, 0.1):
-            return link
-        if tool.poll() is not None:
-            return None
-    processes.send(-tool.pid, signal.SIGKILL)
-    return None
+    link = None
+
+    def called_or_ended() -> bool:
+        nonlocal link
+        link = accept_own(server, 0.1)
+        return link is not None or tool.poll() is not None
+
+    if not wait_until(called_or_ended, timeout_s, interval_s=0):
+        processes.send(-tool.pid, signal.SIGKILL)
+    return link
 
 
 def run_job(
@@ -210,7 +213,7 @@ def run_job(
             code = 1
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
-        processes.wait_until(lambda: not processes.send(-pid, 0), _STRAGGLER_WAIT_S)
+        wait_until(lambda: not processes.exists(-pid), _STRAGGLER_WAIT_S)
         return Ending(0 if deadline.passed else code, forwarder.interrupted)
     except ToolLost as lost:
         warn(f"{lost} The job can't go on without it, so it is being ended. Whatever was measured is kept.")
@@ -225,6 +228,7 @@ def _abort(job: Job, group: int | None) -> None:
     mark = f"\0{LAUNCH_VARIABLE}={job.environment()[LAUNCH_VARIABLE]}\0"
 
     def signal_all(number: int) -> bool:
+        processes.reap()
         targets = processes_with("environ", mark)
         if group is not None:
             targets.add(-group)
@@ -233,8 +237,8 @@ def _abort(job: Job, group: int | None) -> None:
 
     if group is not None:
         processes.send(-group, signal.SIGTERM)
-    processes.wait_until(lambda: not signal_all(0), _ABORT_WAIT_S)
-    processes.wait_until(lambda: not signal_all(signal.SIGKILL), _KILL_WAIT_S)
+    wait_until(lambda: not signal_all(0), _ABORT_WAIT_S)
+    wait_until(lambda: not signal_all(signal.SIGKILL), _KILL_WAIT_S)
 
 
 def run_bare(job: Job) -> Ending:

@@ -35,6 +35,7 @@ from stepsight.launcher.nsys_injection import removable_injection
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn
+from stepsight.system.polling import wait_until
 from stepsight.system.sockets import peer_pid
 from stepsight.system.tools import LIBDW_HINT, error_sentence, find_tool, run_tool, tool_environment
 from stepsight.system.versions import too_old
@@ -131,7 +132,7 @@ def _finish_windows(session: NsysSession, launch: Launch) -> None:
         texts = [f"stop\0--session={session.name}", *(str(window.file) for window in windows[-MAX_WORKERS:])]
         return [pid for text in texts for pid in processes.with_argument(text)]
 
-    if not processes.wait_until(lambda: not at_work(), ANALYSIS_TIMEOUT_S):
+    if not wait_until(lambda: not at_work(), ANALYSIS_TIMEOUT_S):
         for pid in at_work():
             processes.send(pid, signal.SIGKILL)
     results = Results(list, replace(DEFAULTS, max_disk_gb=None), warner := Warner(job_goes_on=False))
@@ -163,13 +164,13 @@ def _shut_down(session: NsysSession, own: list[int]) -> None:
     """`own` are the session's processes. One that is ending has lost its arguments, but has yet to be reaped."""
 
     def gone() -> bool:
-        return not processes.with_argument(session.name) and not any(processes.send(pid, 0) for pid in own)
+        return not processes.with_argument(session.name) and not any(processes.exists(pid) for pid in own)
 
-    if not processes.wait_until(gone, _SHUTDOWN_WAIT_S if own else 1):
+    if not wait_until(gone, _SHUTDOWN_WAIT_S if own else 1):
         with suppress(StepsightError):
             command = (session.nsys, "shutdown", f"--session={session.name}", "--kill=none")
             run_tool(*command, timeout=_SHUTDOWN_WAIT_S, env=session.environment)
         for pid in processes.with_argument(session.name):
             processes.send(pid, signal.SIGKILL)
-        processes.wait_until(gone, 2)
+        wait_until(gone, 2)
     processes.reap()

@@ -6,13 +6,13 @@ import ctypes
 import os
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
 import psutil
 
+from stepsight.system.polling import wait_until
 from stepsight.system.tools import kill_group
 from stepsight.system.watchdog import processes_with
 
@@ -63,22 +63,10 @@ def send(pid: int, number: int) -> bool:
     return True
 
 
-def wait_until(done: Callable[[], object], timeout_s: float) -> bool:
-    def reaped_and_done() -> object:
-        reap()
-        return done()
-
-    return wait_for(reaped_and_done, timeout_s)
-
-
-def wait_for(done: Callable[[], object], timeout_s: float) -> bool:
-    """Unlike `wait_until`, this leaves other children's exit codes alone."""
-    deadline = time.monotonic() + timeout_s
-    while not done():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.05)
-    return True
+def exists(pid: int) -> bool:
+    """Whether a process is still there, or with a negative pid its group. Children that have ended are reaped first."""
+    reap()
+    return send(pid, 0)
 
 
 @contextmanager
@@ -100,7 +88,7 @@ def repeating(look: Callable[[], None], every_s: float) -> Iterator[None]:
 
 def end_group(leader: subprocess.Popen[bytes], patience_s: float) -> None:
     """Let a tool end, or kill it along with its helpers. `ncu` is a shell script around the real one."""
-    if not wait_for(lambda: leader.poll() is not None, patience_s):
+    if not wait_until(lambda: leader.poll() is not None, patience_s):
         kill_group(leader)
 
 

@@ -1,4 +1,4 @@
-"""A process that clears away after another, however that one ends. As a bare script, it imports nothing of stepsight.
+"""A process that clears away after another, however that one ends. As a bare script, it imports only `polling`.
 
 It has a temporary folder. Processes with that folder in the variable WATCHED are killed when it is done, wherever they
 have gone: nsys and ncu start daemons, and sessions of their own.
@@ -14,16 +14,22 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __name__ != "__main__":
+    from stepsight.system.polling import wait_until
+else:
+    from polling import wait_until  # The script's own folder is all that it has on its path, with the standard library.
 
 WATCHED = "STEPSIGHT_WATCHED"
 _FOLDER = "STEPSIGHT_WATCHDOG_FOLDER"  # Unlike an argument, a variable is hidden from other users.
 _JOB = "job-group"  # A link in the folder, to the id of a process group.
 _READER_WAIT_S = 180
 _KILL_WAIT_S = 5
+_POLL_INTERVAL_S = 0.1
 _LATE = 3
 
 
@@ -39,7 +45,7 @@ class Watchdog:
         self.folder = Path(parent or tempfile.gettempdir(), f"stepsight-{secrets.token_hex(4)}").absolute()
         environment = {name: value for name, value in environment.items() if name != WATCHED}
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", __file__, str(limit_s), str(patience_s)],
+            [sys.executable, "-E", "-S", __file__, str(limit_s), str(patience_s)],
             env=environment | {_FOLDER: str(self.folder)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -94,12 +100,6 @@ def processes_with(part: str, text: str) -> set[int]:
     return found
 
 
-def _wait_while(busy: Callable[[], object], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while busy() and time.monotonic() < deadline:
-        time.sleep(0.1)
-
-
 def _clear_away(folder: str, patience_s: float) -> None:
     def watched() -> set[int]:
         return processes_with("environ", f"\0{WATCHED}={folder}\0")
@@ -113,9 +113,9 @@ def _clear_away(folder: str, patience_s: float) -> None:
     with suppress(OSError):
         os.killpg(int(os.readlink(Path(folder, _JOB))), signal.SIGKILL)
     if patience_s:  # A worker may still need a report in the folder.
-        _wait_while(lambda: processes_with("cmdline", f"\0{folder}/") - watched(), _READER_WAIT_S)
-        _wait_while(watched, patience_s)
-    _wait_while(kill_watched, _KILL_WAIT_S)
+        wait_until(lambda: processes_with("cmdline", f"\0{folder}/") <= watched(), _READER_WAIT_S, _POLL_INTERVAL_S)
+        wait_until(lambda: not watched(), patience_s, _POLL_INTERVAL_S)
+    wait_until(lambda: not kill_watched(), _KILL_WAIT_S, _POLL_INTERVAL_S)
     shutil.rmtree(folder, ignore_errors=True)
 
 

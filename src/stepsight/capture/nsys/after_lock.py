@@ -1,6 +1,6 @@
 """`after_lock.py FILE SECONDS COMMAND...` runs a command once no process has FILE locked, or after SECONDS.
 
-As a bare script, it imports nothing of stepsight.
+As a bare script, it imports nothing of stepsight, and so has a polling loop of its own.
 """
 
 from __future__ import annotations

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +12,7 @@ from stepsight.capture.nsys.backend import START_TIMEOUT_S, NsysBackend
 from stepsight.errors import StepsightError
 from stepsight.summary.rank_folders import rank_of
 from stepsight.system.forks import in_forked_children
+from stepsight.system.polling import wait_until
 
 _LEAVE_WAIT_S = 20  # For the other ranks to end their windows. It is spent beside the job.
 
@@ -22,15 +22,14 @@ class SharedNsysBackend(NsysBackend):
 
     def start(self, folder: Path) -> None:
         self._window = folder if rank_of(folder) is None else folder.parent  # A triggered window is rank zero's alone.
-        deadline = time.monotonic() + START_TIMEOUT_S * (not NsysBackend._hung)
-        while not self._join():
-            if self.take_turn():
-                return super().start(folder)
-            if time.monotonic() > deadline:
-                NsysBackend._hung = True
-                raise StepsightError("another rank is holding nsys, or nsys has stopped answering.")
-            time.sleep(0.01)
-        self.end_turn()
+        timeout_s = 0 if NsysBackend._hung else START_TIMEOUT_S
+        if not wait_until(lambda: self._join() or self.take_turn(), timeout_s, interval_s=0.01):
+            NsysBackend._hung = True
+            raise StepsightError("another rank is holding nsys, or nsys has stopped answering.")
+        if SharedNsysBackend._seat is None:  # This rank is the first.
+            super().start(folder)
+        else:
+            self.end_turn()
 
     def stop(self) -> Recorded | None:
         if SharedNsysBackend._seat is not None:

@@ -11,7 +11,6 @@ import mmap
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from stepsight.capture import device
 from stepsight.capture.torch.other_threads import call_alone
 from stepsight.errors import StepsightError
 from stepsight.system import versions
+from stepsight.system.polling import wait_until
 
 VARIABLE = "TEARDOWN_CUPTI"
 PATIENCE_S = 2
@@ -84,11 +84,16 @@ def finishing_teardown() -> Iterator[None]:
     try:
         yield
     finally:
-        started, deadline = _native_threads() - before, time.monotonic() + PATIENCE_S
+        started = _native_threads() - before
+
+        def has_ended() -> bool:
+            if not started & _native_threads():
+                return True
+            device.capturing_graph()  # Any call does, and this one disturbs nothing.
+            return False
+
         with suppress(RuntimeError), device.on_job_gpu():  # After a CUDA fault, every call raises.
-            while started & _native_threads() and time.monotonic() < deadline:
-                device.capturing_graph()  # Any call does, and this one disturbs nothing.
-                time.sleep(0.001)
+            wait_until(has_ended, PATIENCE_S, interval_s=0.001)
             Cupti.attached = bool(started & _native_threads())
 
 

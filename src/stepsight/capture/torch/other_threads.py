@@ -26,6 +26,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
+from stepsight.system.polling import wait_until
+
 PATIENCE_S = 0.25  # For a busy thread to come to rest, as a loader's does once it has pinned the batches in hand.
 _RETRY_S = 0.005
 _TASKS = Path("/proc/self/task")
@@ -70,9 +72,14 @@ def call_alone(call: Callable[[], object], prepare: Callable[[], None]) -> list[
 
     `prepare` may release the GIL. No other thread runs between it and `call`.
     """
-    deadline = time.monotonic() + PATIENCE_S
-    while (threads := _try_call(call, prepare)) and time.monotonic() < deadline:
-        time.sleep(_RETRY_S)
+    threads: list[int] = []
+
+    def was_called() -> bool:
+        nonlocal threads
+        threads = _try_call(call, prepare)
+        return not threads
+
+    wait_until(was_called, PATIENCE_S, _RETRY_S)
     return sorted(set(map(_name, threads)))
 
 

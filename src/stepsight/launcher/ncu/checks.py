@@ -23,6 +23,7 @@ from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.request import Request
 from stepsight.readers.ncu import log, metrics
 from stepsight.system import processes
+from stepsight.system.polling import wait_until
 from stepsight.system.tools import error_sentence, find_tool, run_tool, tool_environment
 from stepsight.system.watchdog import WATCHED
 
@@ -122,12 +123,12 @@ def _try_attaching(ncu: str) -> bool:
         measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder)
         ready, attached = Path(folder, "ready"), False
         try:
-            processes.wait_for(lambda: ready.is_symlink() or trial.poll() is not None, _TIMEOUT_S / 2)
+            wait_until(lambda: ready.is_symlink() or trial.poll() is not None, _TIMEOUT_S / 2)
             with suppress(StepsightError, OSError):
                 measurement.attach(int(ready.readlink().name))
                 attached = True
             Path(folder, "go").touch()
-            processes.wait_for(lambda: trial.poll() is not None, _TIMEOUT_S)
+            wait_until(lambda: trial.poll() is not None, _TIMEOUT_S)
         finally:
             processes.end_group(trial, 0)
             measurement.close(patience_s=2)

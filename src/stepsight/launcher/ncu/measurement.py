@@ -17,6 +17,7 @@ from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.relay import Relay
 from stepsight.readers.ncu import log
 from stepsight.system import processes
+from stepsight.system.polling import wait_until
 from stepsight.system.progress import Progress
 from stepsight.system.tools import error_sentence, tool_environment
 
@@ -55,9 +56,7 @@ class Measurement:
         try:
             command = self._commands.attach(relay.port, self.selection, self.report, self._log)
             self.process = process = start_tool(command, tool_environment(), self._output)
-            processes.wait_for(
-                lambda: self.connected() or relay.unreachable or process.poll() is not None, ATTACH_TIMEOUT_S
-            )
+            wait_until(lambda: self.connected() or relay.unreachable or process.poll() is not None, ATTACH_TIMEOUT_S)
         finally:
             relay.close()
         if self.connected():

@@ -23,6 +23,7 @@ from stepsight.session.window import new_folder
 from stepsight.summary import SUMMARY_FILE
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn
+from stepsight.system.polling import wait_until
 from stepsight.trackers.wandb.handover import Handover
 
 
@@ -88,7 +89,7 @@ def _discard(ran: Ran) -> None:
 def _left_unfinished(ran: Ran) -> bool:
     assert ran.out_dir is not None
     report = ran.out_dir / REPORT_FILE
-    processes.wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
+    wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
     if (ran.out_dir / SUMMARY_FILE).exists():
         return False
     return ran.ending.aborted_because is not None or not ran.window_closed
