@@ -9,7 +9,8 @@ import numpy as np
 from stepsight.analysis.breakdown import breakdown_of, cut_window
 from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
-from stepsight.analysis.findings import host_findings, timeline_findings
+from stepsight.analysis.findings import findings_of
+from stepsight.analysis.findings.losses import find_losses
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
@@ -66,7 +67,9 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     if parts:
         summary.breakdown = breakdown_of(list(parts.values()))
-    summary.findings = timeline_findings(capture, scope, summary, parts) if parts else host_findings(summary)
+        summary.findings = findings_of(summary, scope.counted, find_losses(capture, scope, summary, parts))
+    else:
+        summary.findings = findings_of(summary)
     summary.spread = spread_of(capture, scope, summary)
     summary.timeline = timeline_of(capture, scope, summary)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stepsight.analysis import launch_figures as figures
-from stepsight.analysis.findings import kernel_findings
+from stepsight.analysis.findings import findings_of
 from stepsight.analysis.kernel_names import short_name
 from stepsight.analysis.kernels import judge_by_name, longest_first
 from stepsight.analysis.tensor import time_shares
@@ -84,14 +84,14 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
     )
     summary.tensor.active_pct = mean(everything, figures.tensor_activity)
     summary.tensor.evidence = "counters" if has_tensor_counters(counters) else "names"
-    summary.findings = kernel_findings(summary)
+    summary.findings = findings_of(summary)
     return summary
 
 
 def add_steps(summary: Summary, steps: dict[str, Any]) -> None:
     """Tell an ncu summary which window it is of."""
     summary.steps = Steps(**steps)
-    summary.findings = kernel_findings(summary)
+    summary.findings = findings_of(summary)
     if summary.steps.count is None:
         summary.notes.append("The launches are not those of whole steps, so the figures are totals, not per step.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepsight.analysis.units import round_up
 from stepsight.readers.tables import Device
 
 _WARP = 32
@@ -14,13 +15,9 @@ def theoretical_occupancy(device: Device | None, threads: int, registers: int, s
         return None
     if threads <= 0 or registers <= 0 or shared_bytes < 0:
         return None
-    warps = _round_up(threads, _WARP) // _WARP
-    by_registers = device.registers // _PARTITIONS // _round_up(registers * _WARP, _REGISTER_UNIT) * _PARTITIONS
+    warps = round_up(threads, _WARP) // _WARP
+    by_registers = device.registers // _PARTITIONS // round_up(registers * _WARP, _REGISTER_UNIT) * _PARTITIONS
     # From Ampere on, the driver reserves 1 KiB of shared memory for each block.
-    shared = _round_up(shared_bytes + 1024, 128) if device.major >= 8 else _round_up(shared_bytes, 256)
+    shared = round_up(shared_bytes + 1024, 128) if device.major >= 8 else round_up(shared_bytes, 256)
     blocks = min(device.blocks, min(device.warps, by_registers) // warps, device.shared_bytes // max(shared, 1))
     return 100 * blocks * warps / device.warps
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit

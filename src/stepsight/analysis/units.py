@@ -16,3 +16,7 @@ def pct(part: float, whole: float) -> float | None:
 def duration(rows: pd.DataFrame) -> int:
     """The rows' summed durations, whether or not they overlap."""
     return int((rows["end"] - rows["start"]).sum())
+
+
+def round_up(value: int, unit: int) -> int:
+    return (value + unit - 1) // unit * unit

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
+Evidence = dict[str, float | int | str]
+
 
 class Source(Struct, omit_defaults=True):
     tool: str
@@ -77,7 +79,7 @@ class Finding(Struct):
     fix: str
     title: str = ""
     lost_pct: float | None = None
-    evidence: dict[str, float | int | str] = {}
+    evidence: Evidence = {}
 
 
 class Ncu(Struct):

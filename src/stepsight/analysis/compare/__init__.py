@@ -8,6 +8,7 @@ from stepsight.analysis.compare.headline import headline
 from stepsight.analysis.compare.likeness import cautions_of
 from stepsight.analysis.compare.run import Run
 from stepsight.analysis.compare.tables import kernel_changes, phase_changes
+from stepsight.analysis.findings import RULES
 from stepsight.summary import Breakdown, Finding
 from stepsight.summary.comparison import Comparison, Figure, FindingChange, Unit
 
@@ -27,7 +28,7 @@ _TOTALS = (
     "copies.h2d.pageable_bytes",
     "copies.d2h.bytes",
 )
-_NEED_NCU = ("low-occupancy", "uncoalesced-access")
+_NEED_NCU = {rule.id for rule in RULES if rule.needs_ncu}
 
 
 def compare_runs(before: Run, after: Run) -> Comparison:

@@ -1,72 +1,56 @@
-"""What to fix first. A rule is a function in this package that is given the facts and yields a `Claim`."""
+"""Runs every rule on a window, and ranks what they find by its gain. docs/findings.md says how to add a rule."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from importlib import import_module
 
-from stepsight.analysis.breakdown import Parts
-from stepsight.analysis.findings import counters, host, matmul, transfers
-from stepsight.analysis.findings.facts import Claim, Facts
-from stepsight.analysis.findings.losses import find_losses
-from stepsight.analysis.steps import Scope
+from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.units import pct
 from stepsight.readers.tables import Capture
 from stepsight.summary import Finding, Summary
 
+# The modules of this package that have `RULES`. Findings with equal gains keep this order.
+RULE_MODULES = (
+    "matmul",
+    "counters",
+    "host",
+    "transfers",
+)
+RULES: list[Rule] = [rule for name in RULE_MODULES for rule in import_module(f"{__name__}.{name}").RULES]
+
 QUIET_BELOW_PCT = 2
 
-KERNEL_RULES = (matmul.fp32_matmul, matmul.misaligned_matmul, counters.low_occupancy, counters.uncoalesced_access)
-TIMELINE_RULES = (
-    host.input_stall,
-    host.host_sync,
-    host.launch_bound,
-    transfers.pageable_copy,
-    transfers.exposed_copy,
-    transfers.exposed_communication,
-    host.opaque_graphs,
-)
 
-
-def timeline_findings(capture: Capture, scope: Scope, summary: Summary, parts: dict[int, Parts]) -> list[Finding]:
-    losses = find_losses(capture, scope, summary, parts)
-    facts = Facts(summary, scope.counted, losses.kernel_scale)
-    claims = [claim for rule in KERNEL_RULES for claim in rule(facts)]
-    claims += [claim for rule in TIMELINE_RULES for claim in rule(facts, losses)]
-    least_ms = (summary.window_ms or 0) * QUIET_BELOW_PCT / 100
-    for claim in claims:
-        # Faster kernels only help until the host is the limit.
-        if claim.needs_slack and claim.lost_ms > (most_ms := max(losses.slack_ms, least_ms * 1.001)):
-            claim.message += (
-                f" The host's own pace limits the gain; once it keeps up, this is worth {facts.time(claim.lost_ms)}."
-            )
-            claim.evidence["unlimited_ms"], claim.lost_ms = claim.lost_ms, most_ms
-    return _rank(claims, least_ms, losses.unprofiled_ms)
-
-
-def kernel_findings(summary: Summary) -> list[Finding]:
-    """From ncu alone. Its kernels' time stands for the window."""
-    total_ms = summary.gpu.kernel_ms or 0
-    claims = [claim for rule in KERNEL_RULES for claim in rule(Facts(summary, None, 1))]
-    return _rank(claims, total_ms * QUIET_BELOW_PCT / 100, total_ms)
-
-
-def host_findings(summary: Summary) -> list[Finding]:
-    """With no GPU activity, only the input can be judged."""
-    window_ms = summary.window_ms or 0
-    return _rank(host.slow_input(Facts(summary, None, 1)), window_ms * QUIET_BELOW_PCT / 100, window_ms)
-
-
-def _rank(claims: Iterable[Claim], least_ms: float, whole_ms: float) -> list[Finding]:
+def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses | None = None) -> list[Finding]:
+    """The findings, largest gain first. From ncu alone there is no window, and the kernels' time stands for it."""
+    facts = Facts(summary, counted, losses)
+    window_ms = (summary.gpu.kernel_ms if summary.window_ms is None else summary.window_ms) or 0
+    least_ms = window_ms * QUIET_BELOW_PCT / 100
+    claims = [(rule, claim) for rule in RULES if (claim := rule.find(facts)) is not None]
+    for _, claim in claims:
+        if claim.gpu_only and losses is not None:
+            _limit_gain(claim, facts, most_ms=max(losses.slack_ms, least_ms * 1.001))
     return [
         Finding(
-            id=claim.id,
+            id=rule.id,
             lost_ms=round(claim.lost_ms, 6),
             message=claim.message,
             fix=claim.fix,
             title=claim.title,
-            lost_pct=pct(claim.lost_ms, whole_ms),
+            lost_pct=pct(claim.lost_ms, window_ms if losses is None else losses.unprofiled_ms),
             evidence={key: round(n, 4) if isinstance(n, float) else n for key, n in claim.evidence.items()},
         )
-        for claim in sorted(claims, key=lambda claim: -claim.lost_ms)
-        if claim.always or claim.lost_ms >= least_ms > 0
+        for rule, claim in sorted(claims, key=lambda pair: -pair[1].lost_ms)
+        if claim.always_shown or claim.lost_ms >= least_ms > 0
     ]
+
+
+def _limit_gain(claim: Claim, facts: Facts, most_ms: float) -> None:
+    """Faster kernels only help until the host is the limit."""
+    if claim.lost_ms > most_ms:
+        claim.message += (
+            f" The host's own pace limits the gain; once it keeps up, this is worth {facts.time(claim.lost_ms)}."
+        )
+        claim.evidence["unlimited_ms"] = claim.lost_ms
+        claim.lost_ms = most_ms

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from stepsight.analysis.findings.facts import Claim, Facts, code, time_of
 from stepsight.analysis.findings.matmul import kind_of
+from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.launch_figures import LATENCY_BOUND_BELOW_PCT
-from stepsight.summary import Kernel
+from stepsight.summary import Evidence, Kernel
 
 LOW_OCCUPANCY_PCT = 30
 MANY_EXCESSIVE_SECTORS_PCT = 20
 
 
-def low_occupancy(facts: Facts) -> Iterator[Claim]:
+def low_occupancy(facts: Facts) -> Claim | None:
     gains = _gains(facts, occupancy=True)
     if not gains:
-        return
+        return None
     worst = gains[0][1]
     achieved, possible = worst.achieved_occupancy_pct or 0, worst.theoretical_occupancy_pct
     message = (
@@ -35,14 +33,14 @@ def low_occupancy(facts: Facts) -> Iterator[Claim]:
             "Give each launch more work: raise the batch size, batch small tensors together (`fused=True` in the "
             "optimizer), or let `torch.compile(model)` fuse the kernels."
         )
-    evidence = {"achieved_occupancy_pct": achieved}
-    yield _claim(facts, gains, "low-occupancy", "Kernels leave the GPU mostly empty", message, fix, evidence)
+    figures: Evidence = {"achieved_occupancy_pct": achieved}
+    return _claim(facts, gains, title="Kernels leave the GPU mostly empty", message=message, fix=fix, figures=figures)
 
 
-def uncoalesced_access(facts: Facts) -> Iterator[Claim]:
+def uncoalesced_access(facts: Facts) -> Claim | None:
     gains = _gains(facts, occupancy=False)
     if not gains:
-        return
+        return None
     worst = gains[0][1]
     wasted = worst.excessive_sectors_pct or 0
     message = f"{wasted:.0f}% of the memory sectors that {code(worst.short_name)} moves are not needed."
@@ -53,8 +51,8 @@ def uncoalesced_access(facts: Facts) -> Iterator[Claim]:
         "Make neighbouring threads read neighbouring addresses: keep tensors in the layout in which they are used, "
         "call `.contiguous()` once on a transposed tensor that is used often, or let `torch.compile(model)` fuse it."
     )
-    evidence = {"excessive_sectors_pct": wasted}
-    yield _claim(facts, gains, "uncoalesced-access", "Memory accesses are scattered", message, fix, evidence)
+    figures: Evidence = {"excessive_sectors_pct": wasted}
+    return _claim(facts, gains, title="Memory accesses are scattered", message=message, fix=fix, figures=figures)
 
 
 def _gains(facts: Facts, occupancy: bool) -> list[tuple[float, Kernel]]:
@@ -82,18 +80,17 @@ def _share_by_access(row: Kernel) -> float:
 
 
 def _claim(
-    facts: Facts,
-    gains: list[tuple[float, Kernel]],
-    key: str,
-    title: str,
-    message: str,
-    fix: str,
-    figures: dict[str, float],
+    facts: Facts, gains: list[tuple[float, Kernel]], *, title: str, message: str, fix: str, figures: Evidence
 ) -> Claim:
     rows = [row for _, row in gains]
     who = f"With {len(rows) - 1} more like it, it" if len(rows) > 1 else "It"
     message += f" {who} takes {facts.time(time_of(rows))}."
     lost_ms = sum(gain for gain, _ in gains) * facts.kernel_scale
-    claim = Claim(key, title, lost_ms, message, fix, needs_slack=True)
-    claim.evidence = {"kernel_ms": time_of(rows), "kernels": len(rows), "kernel": rows[0].short_name, **figures}
-    return claim
+    evidence: Evidence = {"kernel_ms": time_of(rows), "kernels": len(rows), "kernel": rows[0].short_name, **figures}
+    return Claim(title=title, lost_ms=lost_ms, message=message, fix=fix, evidence=evidence, gpu_only=True)
+
+
+RULES = [
+    Rule("low-occupancy", low_occupancy, cause="kernels", needs_ncu=True),
+    Rule("uncoalesced-access", uncoalesced_access, cause="kernels", needs_ncu=True),
+]

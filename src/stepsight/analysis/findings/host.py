@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from stepsight.analysis.findings.facts import Claim, Facts, code
-from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_ones
+from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_gaps
 from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
 from stepsight.analysis.units import duration, ms
+from stepsight.summary import Evidence
 from stepsight.summary.formats import as_time
 
 MANY_SYNCS = 5  # In a step.
@@ -45,39 +45,45 @@ _SYNCS = {
 }
 
 
-def input_stall(facts: Facts, losses: Losses) -> Iterator[Claim]:
+def input_stall(facts: Facts) -> Claim | None:
+    if (losses := facts.losses) is None:
+        return _input_stall_without_gpu(facts)
+    evidence: Evidence = {"idle_ms": losses.input_ms}
     data = facts.summary.phases.get("data")
     unit = "call" if facts.serving else "step"
     message = f"The GPU is idle for {facts.time(losses.input_ms)} "
     if data is not None:
         message += f"while the host fetches input, which takes it {facts.time(data.host_ms)}."
+        evidence["data_ms"] = data.host_ms
     else:
         message += f"before the {unit}'s first launch. No `data` phase is marked, so that counts as input."
     if facts.serving:
         fix = "Decode and tokenize outside the model's thread, or take several requests at once, so that they overlap."
     else:
         fix = _LOAD_AHEAD
-    claim = Claim("input-stall", "The GPU waits for input", losses.input_ms, message, fix)
-    claim.evidence["idle_ms"] = losses.input_ms
-    if data is not None:
-        claim.evidence["data_ms"] = data.host_ms
-    yield claim
+    return Claim(title="The GPU waits for input", lost_ms=losses.input_ms, message=message, fix=fix, evidence=evidence)
 
 
-def slow_input(facts: Facts) -> Iterator[Claim]:
-    """`input_stall` from host times alone."""
+def _input_stall_without_gpu(facts: Facts) -> Claim | None:
     data, steps = facts.summary.phases.get("data"), facts.summary.steps
-    if data is not None and steps.count and not facts.serving:
-        lost_ms = min(data.host_ms / steps.count - ms(LONG_GAP_NS), steps.baseline_ms or math.inf) * steps.count
-        message = f"Fetching input takes {facts.time(data.host_ms)}, and no GPU work was recorded that could hide it."
-        yield Claim("input-stall", "The step waits for input", lost_ms, message, _LOAD_AHEAD, {"data_ms": data.host_ms})
+    if data is None or not steps.count or facts.serving:
+        return None
+    return Claim(
+        title="The step waits for input",
+        lost_ms=min(data.host_ms / steps.count - ms(LONG_GAP_NS), steps.baseline_ms or math.inf) * steps.count,
+        message=f"Fetching input takes {facts.time(data.host_ms)}, and no GPU work was recorded that could hide it.",
+        fix=_LOAD_AHEAD,
+        evidence={"data_ms": data.host_ms},
+    )
 
 
-def host_sync(facts: Facts, losses: Losses) -> Iterator[Claim]:
+def host_sync(facts: Facts) -> Claim | None:
+    if (losses := facts.losses) is None:
+        return None
     waits = losses.waits[~losses.waits["bulk_pageable"]]
     syncs = waits[waits["sync"]]
     if syncs.empty:
-        return
+        return None
     count = float(syncs["share"].sum() if "share" in syncs else len(syncs)) / losses.processes
     waited = ms(duration(waits) / losses.processes)
     kinds = np.select(
@@ -89,30 +95,29 @@ def host_sync(facts: Facts, losses: Losses) -> Iterator[Claim]:
     message = (
         f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
     )
-    evidence: dict[str, float | int | str] = {"syncs": count, "waited_ms": waited}
-    if line := _line(facts, waits):
+    evidence: Evidence = {"syncs": count, "waited_ms": waited}
+    if line := _hottest_line(facts, waits):
         message += f" The longest wait is at {code(line)}."
         evidence["line"] = line
     else:
         fix += ' `torch.cuda.set_sync_debug_mode("warn")` names the lines.'
     steps = facts.summary.steps.count
-    many = bool(steps and count >= MANY_SYNCS * steps)
     if losses.sync_ms < 0.02 * losses.unprofiled_ms:
         message += " That costs little now, but it keeps the host from running ahead, and rules out CUDA graphs."
     else:
-        message += " The GPU then runs dry while the host catches up." + _on_the_profiler(facts, losses)
-    yield Claim("host-sync", "The host waits for the GPU", losses.sync_ms, message, fix, evidence, always=many)
+        message += " The GPU then runs dry while the host catches up." + _profiler_caveat(facts, losses)
+    title, many = "The host waits for the GPU", bool(steps and count >= MANY_SYNCS * steps)
+    return Claim(title=title, lost_ms=losses.sync_ms, message=message, fix=fix, evidence=evidence, always_shown=many)
 
 
-def launch_bound(facts: Facts, losses: Losses) -> Iterator[Claim]:
-    gpu, counted = facts.summary.gpu, facts.counted
-    assert counted is not None
-    if not losses.launch_ms:
-        return
-    long = {process: long_ones(gaps) for process, gaps in losses.gaps.items()}
+def launch_bound(facts: Facts) -> Claim | None:
+    gpu, counted, losses = facts.summary.gpu, facts.counted, facts.losses
+    if counted is None or losses is None or not losses.launch_ms:
+        return None
+    long = {process: long_gaps(gaps) for process, gaps in losses.gaps.items()}
     in_long = sum(map(length, long.values())) / sum(map(length, losses.gaps.values()))
     kernels, kernel_ms = gpu.kernel_count or 0, gpu.kernel_ms or 0
-    evidence: dict[str, float | int | str] = {"idle_ms": losses.starved_ms, "kernels": kernels}
+    evidence: Evidence = {"idle_ms": losses.starved_ms, "kernels": kernels}
     message = f"The GPU is idle for {facts.time(losses.starved_ms)}, with nothing queued"
     if in_long > 0.5:
         title = "The GPU waits for host code"
@@ -133,27 +138,32 @@ def launch_bound(facts: Facts, losses: Losses) -> Iterator[Claim]:
         fix = 'Launch less: `torch.compile(model, mode="reduce-overhead")` fuses kernels into one CUDA graph. ' + (
             "Batching requests helps too." if facts.serving else "A larger batch and `fused=True` in Adam help too."
         )
-    yield Claim("launch-bound", title, losses.launch_ms, f"{message}.{_on_the_profiler(facts, losses)}", fix, evidence)
+    message += f".{_profiler_caveat(facts, losses)}"
+    return Claim(title=title, lost_ms=losses.launch_ms, message=message, fix=fix, evidence=evidence)
 
 
-def opaque_graphs(facts: Facts, losses: Losses) -> Iterator[Claim]:
+def opaque_graphs(facts: Facts) -> Claim | None:
+    counted, losses = facts.counted, facts.losses
+    if counted is None or losses is None:
+        return None
     if graph_ms := facts.summary.gpu.graph_ms:
         message = f"CUDA graphs take {facts.time(graph_ms)}, and were traced as wholes, so their kernels are unknown."
         fix = "Record with `stepsight run -- python ...`, or give nsys `--cuda-graph-trace=node`."
-        yield Claim("opaque-graphs", "CUDA graphs hide their kernels", 0, message, fix, {"graph_ms": graph_ms}, True)
-    elif (
-        losses.unseen_ms >= 0.02 * losses.unprofiled_ms > 0 and facts.counted and facts.counted.launches["graph"].any()
-    ):
+        evidence: Evidence = {"graph_ms": graph_ms}
+    elif losses.unseen_ms >= 0.02 * losses.unprofiled_ms > 0 and counted.launches["graph"].any():
         message = (
             f"For {facts.time(losses.unseen_ms)} the host waits for a GPU that shows no work. The job launches CUDA "
             "graphs, and some of their kernels seem to be missing from the capture."
         )
         fix = "Record with `stepsight run -- python ...`, or with a newer torch."
-        evidence: dict[str, float | int | str] = {"unseen_ms": losses.unseen_ms}
-        yield Claim("opaque-graphs", "CUDA graphs hide their kernels", 0, message, fix, evidence, True)
+        evidence = {"unseen_ms": losses.unseen_ms}
+    else:
+        return None
+    title = "CUDA graphs hide their kernels"
+    return Claim(title=title, lost_ms=0, message=message, fix=fix, evidence=evidence, always_shown=True)
 
 
-def _on_the_profiler(facts: Facts, losses: Losses) -> str:
+def _profiler_caveat(facts: Facts, losses: Losses) -> str:
     if losses.profiler_ms is None:
         return " There is no unprofiled baseline, so some of the gain may be the profiler's own slowdown."
     if losses.profiler_ms > 0.01 * losses.unprofiled_ms:
@@ -175,8 +185,16 @@ def _phase_holding(ranges: pd.DataFrame, gaps: dict[int, Intervals]) -> str | No
     return next((name for name, time in held.items() if time >= enough), None)
 
 
-def _line(facts: Facts, waits: pd.DataFrame) -> str | None:
+def _hottest_line(facts: Facts, waits: pd.DataFrame) -> str | None:
     """The line that was sampled most often during the waits."""
     if facts.counted is None or (sites := facts.counted.sites) is None:
         return None
     return next((line for line, _ in Counter(sites[contains(covering(waits), sites.index)]).most_common(1)), None)
+
+
+RULES = [
+    Rule("input-stall", input_stall, cause="input"),
+    Rule("launch-bound", launch_bound, cause="host"),
+    Rule("host-sync", host_sync, cause="host"),
+    Rule("opaque-graphs", opaque_graphs),
+]

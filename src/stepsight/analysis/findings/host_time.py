@@ -39,12 +39,12 @@ def input_time(scope: Scope, process: int, span: Intervals) -> Intervals:
     return intersect(union(since + LONG_GAP_NS, np.minimum(first, steps["end"])), span)
 
 
-def waits_of(capture: Capture, scope: Scope, process: int, span: Intervals) -> pd.DataFrame:
+def waits_of(capture: Capture, scope: Scope, process: int) -> pd.DataFrame:
     """The calls in which a launching thread waited, each with the `direction`, `bytes` and `pageable` of its copy.
 
     torch's blocking copies are an asynchronous copy and then a synchronization, which takes on that copy's columns.
     """
-    waits, launches = capture.waits, capture.launches
+    waits, launches, span = capture.waits, capture.launches, host_span(scope, process)
     threads = launches.loc[launches["process"] == process, "thread"].unique()
     waits = waits[(waits["process"] == process) & waits["thread"].isin(threads) & contains(span, waits["start"])]
     if scope.calls is not None:
@@ -70,5 +70,11 @@ def waits_of(capture: Capture, scope: Scope, process: int, span: Intervals) -> p
     return waits[blocking]
 
 
-def long_ones(gaps: Intervals) -> Intervals:
+def long_gaps(gaps: Intervals) -> Intervals:
     return gaps[gaps[:, 1] - gaps[:, 0] >= LONG_GAP_NS]
+
+
+def bulk_copies(copies: pd.DataFrame) -> pd.DataFrame:
+    """The copies between host and GPU that are large, or of unknown size."""
+    large = (copies["bytes"] >= BULK_BYTES) | (copies["bytes"] < 0)
+    return copies[large & copies["direction"].isin(["h2d", "d2h"])]

@@ -1,16 +1,16 @@
-"""Giving each stretch in which a GPU did no useful work to one cause, and taking out the profiler's own share."""
+"""Gives each stretch in which a GPU did no useful work to one cause, and subtracts the profiler's overhead."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from stepsight.analysis.breakdown import Parts
-from stepsight.analysis.findings.host_time import BULK_BYTES, host_span, input_time, long_ones, waits_of
+from stepsight.analysis.findings.host_time import bulk_copies, host_span, input_time, long_gaps, waits_of
 from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap, subtract, union
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.steps import Scope
@@ -24,7 +24,7 @@ _HOST_SLOWDOWN = {"torch": 1.8, "nsys": 1.3}
 
 @dataclass
 class Losses:
-    """Milliseconds over the window, as a mean over the GPUs. The first six never overlap."""
+    """A GPU's lost time by cause, in ms over the window and as a mean over the GPUs. The first six never overlap."""
 
     input_ms: float
     pageable_ms: float
@@ -35,14 +35,14 @@ class Losses:
 
     starved_ms: float  # Idle for want of a launch, as recorded.
     unseen_ms: float  # Idle while the host waited for the GPU.
-    bare_copy_pct: float  # The share of pinned copies' time that no kernel hid.
+    exposed_copy_pct: float  # The share of pinned copies' time that no kernel hid.
     profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
     unprofiled_ms: float  # The window without it.
     slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
     kernel_scale: float
     waits: pd.DataFrame
     processes: int
-    gaps: dict[int, Intervals] = field(default_factory=dict)  # The starved time, by process.
+    gaps: dict[int, Intervals]  # The starved time, by process.
 
 
 def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[int, Parts]) -> Losses:
@@ -51,9 +51,8 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
     for device, cut in parts.items():
         own = pd.concat([rows.loc[rows["device"] == device, "process"] for rows in scope.counted.work])
         process = int(own.mode().iloc[0]) if len(own) else next(iter(scope.host), 0)
-        span = host_span(scope, process)
-        waits[process] = waits_of(capture, scope, process, span)
-        times, gaps[process] = _on_one_gpu(capture, scope, device, process, cut, span, waits[process])
+        waits[process] = waits_of(capture, scope, process)
+        times, gaps[process] = _on_one_gpu(capture, scope, cut, device=device, process=process, waits=waits[process])
         total.update(times)
     mean = Counter({key: ns / len(parts) / 1e6 for key, ns in total.items()})
 
@@ -86,7 +85,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         launch_ms=launch,
         starved_ms=mean["starved"],
         unseen_ms=mean["unseen"],
-        bare_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
+        exposed_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
         profiler_ms=None if unprofiled is None else mean["open"] - whole,
         unprofiled_ms=whole,
         slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
@@ -106,19 +105,19 @@ def _unprofiled_ms(summary: Summary, open_ms: float) -> float | None:
 
 
 def _on_one_gpu(
-    capture: Capture, scope: Scope, device: int, process: int, cut: Parts, span: Intervals, waits: pd.DataFrame
+    capture: Capture, scope: Scope, cut: Parts, *, device: int, process: int, waits: pd.DataFrame
 ) -> tuple[dict[str, int], Intervals]:
     """Nanoseconds by cause, and the gaps that are left for synchronizations and launches to explain."""
+    span = host_span(scope, process)
     work = pd.concat([rows.loc[rows["device"] == device, ["start", "launched"]] for rows in capture.work])
     copies = scope.counted.copies
-    copies = copies[(copies["device"] == device) & copies["direction"].isin(["h2d", "d2h"])]
-    bulk = copies[(copies["bytes"] >= BULK_BYTES) | (copies["bytes"] < 0)]
+    bulk = bulk_copies(copies[copies["device"] == device])
     pageable = intersect(cut.copy, covering(bulk[bulk["pageable"] == 1]))
     pinned = subtract(intersect(cut.copy, covering(bulk)), pageable)
 
     in_copies, in_syncs = covering(waits[waits["bulk_pageable"]]), covering(waits[~waits["bulk_pageable"]])
     staging = intersect(cut.idle, in_copies)
-    unseen = long_ones(intersect(cut.idle, in_syncs))  # The host waits for work that the capture doesn't show.
+    unseen = long_gaps(intersect(cut.idle, in_syncs))  # The host waits for work that the capture doesn't show.
     gaps = intersect(subtract(subtract(_starved(cut.idle, work), staging), unseen), span)
     fetching = input_time(scope, process, span)
     for_input, gaps = intersect(gaps, fetching), subtract(gaps, fetching)
@@ -126,19 +125,19 @@ def _on_one_gpu(
     launches = capture.launches[capture.launches["process"] == process]
     held_up = union(launches["start"] + LAUNCH_NS, launches["end"])  # By a full queue.
     busy = subtract(scope.window, cut.idle)
-    open_ = span if scope.calls is not None else scope.window
-    computing = sum(overlap(part, open_) for part in (cut.tensor, cut.unknown, cut.other))
+    active = span if scope.calls is not None else scope.window
+    computing = sum(overlap(part, active) for part in (cut.tensor, cut.unknown, cut.other))
     return {
-        "open": length(open_),
+        "open": length(active),
         "computing": computing,
-        "working": computing + overlap(cut.copy, open_),
+        "working": computing + overlap(cut.copy, active),
         "pageable": length(pageable),
         "pinned": length(pinned),
         "all_pinned": length(covering(bulk[bulk["pageable"] != 1])),
         "communication": length(cut.communication),
         "staging": length(staging),
-        "input": _steady(for_input, scope, process),
-        "starved": _steady(gaps, scope, process),
+        "input": _steady_state_ns(for_input, scope, process),
+        "starved": _steady_state_ns(gaps, scope, process),
         "copy_waits": length(subtract(intersect(in_copies, busy), pageable)),
         "sync_waits": length(in_syncs) - length(unseen),
         "unseen": length(unseen),
@@ -157,7 +156,7 @@ def _starved(idle: Intervals, work: pd.DataFrame) -> Intervals:
     return idle.compress(launched[np.searchsorted(starts, idle[:, 1])] > idle[:, 0] - LAUNCH_NS, axis=0)
 
 
-def _steady(idle: Intervals, scope: Scope, process: int) -> int:
+def _steady_state_ns(idle: Intervals, scope: Scope, process: int) -> int:
     """A window begins on a drained GPU, so its first step counts for no more than the worst of the others."""
     steps = scope.step_ranges
     if steps is None or len(ends := steps.loc[steps["process"] == process, "end"].to_numpy()) < 2:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
-from stepsight.analysis.findings.facts import Claim, Facts, code, time_of
-from stepsight.analysis.units import pct
+from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
+from stepsight.analysis.units import pct, round_up
 from stepsight.readers.tables import Operator
-from stepsight.summary import Kernel
+from stepsight.summary import Evidence, Kernel
 
 # How many times faster the kernels are taken to become. Both lie below what the data sheets would give.
 FP32_SPEEDUP, ALIGNED_SPEEDUP = 5, 3
@@ -37,9 +36,9 @@ def kind_of(row: Kernel) -> str | None:
     return None
 
 
-def fp32_matmul(facts: Facts) -> Iterator[Claim]:
+def fp32_matmul(facts: Facts) -> Claim | None:
     if not (rows := _rows(facts, "fp32-matmul")):
-        return
+        return None
     has_bf16 = not any(re.search(r"V100|T4\b|RTX 20|TITAN|Quadro", name) for name in facts.summary.gpu.devices)
     autocast = f'`torch.autocast("cuda", torch.{"bfloat16" if has_bf16 else "float16"})`'
     if facts.serving:
@@ -51,19 +50,19 @@ def fp32_matmul(facts: Facts) -> Iterator[Claim]:
     if has_bf16:
         fix += ' To keep fp32 tensors, `torch.set_float32_matmul_precision("high")` allows TF32, which wins less.'
     what = "Matrix products and convolutions in fp32 run without tensor cores"
-    yield _claim(facts, rows, "fp32-matmul", "fp32 math misses the tensor cores", what, FP32_SPEEDUP, fix)
+    return _claim(facts, rows, title="fp32 math misses the tensor cores", what=what, speedup=FP32_SPEEDUP, fix=fix)
 
 
-def misaligned_matmul(facts: Facts) -> Iterator[Claim]:
+def misaligned_matmul(facts: Facts) -> Claim | None:
     if not (rows := _rows(facts, "misaligned-matmul")):
-        return
+        return None
     fix = "Pad vocabulary, hidden, channel and sequence sizes to multiples of 8, or better 64"
     operator = _slowest_operator(facts, rows)
-    if odd := _odd_sizes(operator) if operator else []:
-        fix += ": " + ", ".join(f"{size} to {size + -size % (64 if size > 512 else 8)}" for size in odd[:3])
+    if operator and (odd := _odd_sizes(operator)):
+        fix += ": " + ", ".join(f"{size} to {round_up(size, 64 if size > 512 else 8)}" for size in odd[:3])
     fix += ". In transformers, give `pad_to_multiple_of=64` to `resize_token_embeddings` and to the collator."
     what = "Matrix products whose sizes or addresses are not aligned to 16 bytes fall back to slow kernels"
-    yield _claim(facts, rows, "misaligned-matmul", "Matrix sizes are misaligned", what, ALIGNED_SPEEDUP, fix)
+    return _claim(facts, rows, title="Matrix sizes are misaligned", what=what, speedup=ALIGNED_SPEEDUP, fix=fix)
 
 
 def _rows(facts: Facts, kind: str) -> list[Kernel]:
@@ -72,10 +71,10 @@ def _rows(facts: Facts, kind: str) -> list[Kernel]:
     return [row for row in facts.summary.kernel_rows if row.ms and kind_of(row) == kind]
 
 
-def _claim(facts: Facts, rows: list[Kernel], key: str, title: str, what: str, speedup: int, fix: str) -> Claim:
+def _claim(facts: Facts, rows: list[Kernel], *, title: str, what: str, speedup: int, fix: str) -> Claim:
     time = time_of(rows)
     share = pct(time, facts.summary.gpu.kernel_ms or time) or 0
-    evidence: dict[str, float | int | str] = {"kernel_ms": time, "kernel_time_pct": share, "kernel": rows[0].short_name}
+    evidence: Evidence = {"kernel_ms": time, "kernel_time_pct": share, "kernel": rows[0].short_name}
     worst = code(rows[0].short_name)
     if operator := _slowest_operator(facts, rows):
         shapes = ", ".join(str(list(shape)) for shape in operator.shapes)
@@ -85,7 +84,8 @@ def _claim(facts: Facts, rows: list[Kernel], key: str, title: str, what: str, sp
         f"{what}: {facts.time(time)}, or {share:.0f}% of kernel time. The longest is {worst}. "
         f"The gain assumes that they become {speedup} times as fast."
     )
-    return Claim(key, title, time * facts.kernel_scale * (1 - 1 / speedup), message, fix, evidence, needs_slack=True)
+    lost_ms = time * facts.kernel_scale * (1 - 1 / speedup)
+    return Claim(title=title, lost_ms=lost_ms, message=message, fix=fix, evidence=evidence, gpu_only=True)
 
 
 def _slowest_operator(facts: Facts, rows: list[Kernel]) -> Operator | None:
@@ -104,3 +104,9 @@ def _odd_sizes(operator: Operator) -> list[int]:
     """Only a product's two last sizes matter, and a convolution's channels."""
     matter = slice(1, 2) if "convolution" in operator.name else slice(-2, None)
     return sorted({size for shape in operator.shapes for size in shape[matter] if size % 8 and size > 1}, reverse=True)
+
+
+RULES = [
+    Rule("fp32-matmul", fp32_matmul, cause="kernels"),
+    Rule("misaligned-matmul", misaligned_matmul, cause="kernels"),
+]

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import pandas as pd
 
-from stepsight.analysis.findings.facts import Claim, Facts, code
-from stepsight.analysis.findings.host_time import BULK_BYTES
-from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.findings.host_time import bulk_copies
+from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.units import duration, ms
+from stepsight.readers.tables import Capture
+from stepsight.summary import Evidence
 
 _PREFETCH = "copy the next batch on a second `torch.cuda.Stream` while this one is computed"
 
 
-def pageable_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
-    if (copies := _bulk(facts, pageable=True)).empty:
-        return
-    message, evidence = _describe(facts, copies, "through pageable memory")
+def pageable_copy(facts: Facts) -> Claim | None:
+    counted, losses = facts.counted, facts.losses
+    if counted is None or losses is None or (copies := _bulk(counted, pageable=True)).empty:
+        return None
+    message, evidence = _describe(facts, copies, "the GPU through pageable memory")
     message += " Such a copy is slow, and blocks the host until it is done."
     if _mostly_to_gpu(copies):
         fix = (
@@ -30,14 +30,16 @@ def pageable_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
             "Copy into a buffer that is pinned once: `out = torch.empty(..., pin_memory=True)`, then "
             "`out.copy_(result, non_blocking=True)`. Or reduce the result on the GPU first."
         )
-    yield Claim("pageable-copy", "Copies use pageable memory", losses.pageable_ms, message, fix, evidence)
+    title = "Copies use pageable memory"
+    return Claim(title=title, lost_ms=losses.pageable_ms, message=message, fix=fix, evidence=evidence)
 
 
-def exposed_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
-    if (copies := _bulk(facts, pageable=False)).empty:
-        return
-    message, evidence = _describe(facts, copies, "")
-    message += f" {losses.bare_copy_pct:.0f}% of that is with no kernel running."
+def exposed_copy(facts: Facts) -> Claim | None:
+    counted, losses = facts.counted, facts.losses
+    if counted is None or losses is None or (copies := _bulk(counted, pageable=False)).empty:
+        return None
+    message, evidence = _describe(facts, copies, "the GPU")
+    message += f" {losses.exposed_copy_pct:.0f}% of that is with no kernel running."
     if _mostly_to_gpu(copies):
         fix = (
             f"With `non_blocking=True`, {_PREFETCH}. Or send fewer bytes, as `uint8` or `bfloat16`, and convert there."
@@ -45,13 +47,15 @@ def exposed_copy(facts: Facts, losses: Losses) -> Iterator[Claim]:
     else:
         fix = "Copy on a second `torch.cuda.Stream` with `non_blocking=True`, or reduce the result on the GPU first."
     title = "Copies don't overlap with compute"
-    yield Claim("exposed-copy", title, losses.exposed_copy_ms, message, fix, evidence, needs_slack=True)
+    return Claim(
+        title=title, lost_ms=losses.exposed_copy_ms, message=message, fix=fix, evidence=evidence, gpu_only=True
+    )
 
 
-def exposed_communication(facts: Facts, losses: Losses) -> Iterator[Claim]:
+def exposed_communication(facts: Facts) -> Claim | None:
     rows = [row for row in facts.summary.kernel_rows if is_communication(row.name)]
-    if not rows or (breakdown := facts.summary.breakdown) is None:
-        return
+    if not rows or facts.losses is None or (breakdown := facts.summary.breakdown) is None:
+        return None
     message = (
         f"For {facts.time(breakdown.communication_ms)} the GPU only communicates or waits for other ranks. "
         f"The longest of these kernels is {code(rows[0].short_name)}."
@@ -70,28 +74,36 @@ def exposed_communication(facts: Facts, losses: Losses) -> Iterator[Claim]:
             "Reduce less often, with `accumulate_grad_batches` or `no_sync()`; halve the bytes with DDP's "
             "`bf16_compress_hook`; or raise the batch size, so that the backward pass hides more."
         )
-    evidence: dict[str, float | int | str] = {"exposed_ms": breakdown.communication_ms, "kernel": rows[0].short_name}
+    evidence: Evidence = {"exposed_ms": breakdown.communication_ms, "kernel": rows[0].short_name}
     title = "Communication is not hidden"
-    yield Claim("exposed-communication", title, losses.communication_ms, message, fix, evidence)
+    return Claim(title=title, lost_ms=facts.losses.communication_ms, message=message, fix=fix, evidence=evidence)
 
 
-def _bulk(facts: Facts, pageable: bool) -> pd.DataFrame:
-    assert facts.counted is not None
-    copies = facts.counted.copies
-    bulk = (copies["bytes"] >= BULK_BYTES) | (copies["bytes"] < 0)
-    return copies[bulk & copies["direction"].isin(["h2d", "d2h"]) & ((copies["pageable"] == 1) == pageable)]
+def _bulk(counted: Capture, pageable: bool) -> pd.DataFrame:
+    copies = bulk_copies(counted.copies)
+    return copies[(copies["pageable"] == 1) == pageable]
 
 
 def _mostly_to_gpu(copies: pd.DataFrame) -> bool:
     return 2 * duration(copies[copies["direction"] == "h2d"]) >= duration(copies)
 
 
-def _describe(facts: Facts, copies: pd.DataFrame, how: str) -> tuple[str, dict[str, float | int | str]]:
-    time, way = duration(copies), " ".join(filter(None, ["to" if _mostly_to_gpu(copies) else "from", "the GPU", how]))
-    evidence: dict[str, float | int | str] = {"copy_ms": ms(time)}
-    taken = facts.time(ms(time)) + (f", summed over {gpus} GPUs" if (gpus := copies["device"].nunique()) > 1 else "")
+def _describe(facts: Facts, copies: pd.DataFrame, route: str) -> tuple[str, Evidence]:
+    time = duration(copies)
+    way = f"to {route}" if _mostly_to_gpu(copies) else f"from {route}"
+    evidence: Evidence = {"copy_ms": ms(time)}
+    taken = facts.time(ms(time))
+    if (gpus := copies["device"].nunique()) > 1:
+        taken += f", summed over {gpus} GPUs"
     if (copies["bytes"] < 0).any() or not time:
         return f"Copies {way} take {taken}.", evidence
     size = int(copies["bytes"].sum())
     evidence |= {"bytes": size, "gb_per_s": size / time}
     return f"{facts.size(size)} go {way} at {size / time:.1f} GB/s, which takes {taken}.", evidence
+
+
+RULES = [
+    Rule("pageable-copy", pageable_copy, cause="copies"),
+    Rule("exposed-copy", exposed_copy, cause="copies"),
+    Rule("exposed-communication", exposed_communication, cause="communication"),
+]

@@ -22,7 +22,7 @@ _FALSE_ALARMS = 0.01
 _Times = NDArray[np.float64]
 
 
-class Straggling(NamedTuple):
+class Straggler(NamedTuple):
     """Times are per step."""
 
     rank: Rank
@@ -33,7 +33,7 @@ class Straggling(NamedTuple):
     gain_ms: float
 
 
-def find_straggler(rows: list[Rank]) -> Straggling | None:
+def find_straggler(rows: list[Rank]) -> Straggler | None:
     rows, step, wait = _comparable(rows)
     if not step.size:
         return None
@@ -54,7 +54,7 @@ def find_straggler(rows: list[Rank]) -> Straggling | None:
     if gain_ms < least_ms:
         return None
     typical_ms, also = float(work[typical].mean()), [rows[at].rank for at in slow if at != worst]
-    return Straggling(rows[worst], rows[typical], sorted(also), typical_ms + leads[worst], typical_ms, gain_ms)
+    return Straggler(rows[worst], rows[typical], sorted(also), typical_ms + leads[worst], typical_ms, gain_ms)
 
 
 def suspect(rows: list[Rank]) -> tuple[int, float] | None:

@@ -1,0 +1,75 @@
+"""The parts of a rule: the `Facts` that it is given, the `Claim` that it gives back, and its declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stepsight.analysis.findings.losses import Losses
+from stepsight.readers.tables import Capture
+from stepsight.summary import Evidence, Kernel, Summary
+from stepsight.summary.formats import as_size, as_time, per_unit
+
+Cause = Literal["kernels", "copies", "communication", "input", "host"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One kind of finding. A module lists its own in `RULES`."""
+
+    id: str
+    find: Callable[[Facts], Claim | None]  # Called for every capture, whatever the tool.
+    cause: Cause | None = None  # What loses the time. A straggler's finding takes over time from the same cause.
+    needs_ncu: bool = False  # If so, it is compared only where both runs have Nsight Compute's counters.
+
+
+@dataclass(kw_only=True)
+class Claim:
+    """What a rule found. It becomes a `Finding` if its gain is large enough."""
+
+    title: str
+    lost_ms: float  # What the fix could win back, over the window.
+    message: str
+    fix: str
+    evidence: Evidence = field(default_factory=dict)  # Times and counts are over the window.
+    always_shown: bool = False  # However small its gain is.
+    gpu_only: bool = False  # The fix shortens only the GPU's work, so the gain ends where the host becomes the limit.
+
+
+@dataclass
+class Facts:
+    """What is known of a window, and helpers that word its totals per step."""
+
+    summary: Summary
+    # Both are None where there is no GPU timeline: from ncu alone, or with no GPU activity.
+    counted: Capture | None = None  # The rows of the capture that the summary counts.
+    losses: Losses | None = None
+
+    @property
+    def kernel_scale(self) -> float:
+        """From summed kernel time to one GPU's time: kernels overlap, and there may be several GPUs."""
+        return 1 if self.losses is None else self.losses.kernel_scale
+
+    @property
+    def serving(self) -> bool:
+        return self.summary.serving is not None
+
+    def time(self, total_ms: float) -> str:
+        return as_time(self.summary.per_step(total_ms)) + per_unit(self.summary)
+
+    def size(self, total: float) -> str:
+        return as_size(self.summary.per_step(total)) + per_unit(self.summary)
+
+    def count(self, total: float, noun: str) -> str:
+        number = f"{self.summary.per_step(total):,.1f}".removesuffix(".0")
+        return f"{number} {noun if number == '1' else noun + 's'}{per_unit(self.summary)}"
+
+
+def time_of(rows: list[Kernel]) -> float:
+    return sum(row.ms or 0 for row in rows)
+
+
+def code(text: str) -> str:
+    """A user's text, marked as code."""
+    return f"""`{text.replace("`", "'")[:160]}`"""
