@@ -70,7 +70,7 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
         summary.findings = findings_of(summary, scope.counted, find_losses(capture, scope, summary, parts))
     else:
         summary.findings = findings_of(summary)
-    summary.spread = spread_of(capture, scope, summary)
+    summary.spread = spread_of(scope, summary)
     summary.timeline = timeline_of(capture, scope, summary)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from stepsight.analysis.intervals import Intervals, covering, intersect, length, subtract
@@ -9,6 +10,7 @@ from stepsight.analysis.kernel_names import is_communication, uses_tensor_cores
 from stepsight.analysis.units import ms
 from stepsight.readers.tables import Capture
 from stepsight.summary import Breakdown, Kernel
+from stepsight.summary.timeline import TENSOR_CORE_KINDS
 
 
 class Parts(NamedTuple):
@@ -22,14 +24,22 @@ class Parts(NamedTuple):
     idle: Intervals
 
 
+def kernel_kinds(names: Iterable[str], rows: list[Kernel]) -> dict[str, str]:
+    """The part of the breakdown that each kernel belongs to. The kernel table's verdict comes before the name's."""
+    judged = {row.name: row.tensor_core for row in rows}
+    kinds = {}
+    for name in names:
+        use = judged[name] if name in judged else uses_tensor_cores(name)
+        kinds[name] = "communication" if is_communication(name) else TENSOR_CORE_KINDS[use]
+    return kinds
+
+
 def cut_window(capture: Capture, window: Intervals, device: int, rows: list[Kernel]) -> Parts:
     """All work on the GPU counts, whoever launched it: the GPU is not idle while it runs."""
     kernels, copies, memsets, graphs = (work[work["device"] == device] for work in capture.work)
-    judged = {row.name: row.tensor_core for row in rows}
-    kinds: dict[object, list[str]] = {True: [], None: [], False: [], "communication": []}
-    for name in kernels["name"].unique():
-        use = judged[name] if name in judged else uses_tensor_cores(name)
-        kinds["communication" if is_communication(name) else use].append(name)
+    kinds: dict[str, list[str]] = {"tensor": [], "unknown": [], "other": [], "communication": []}
+    for name, kind in kernel_kinds(kernels["name"].unique(), rows).items():
+        kinds[kind].append(name)
     spans = kernels[["start", "end"]]
     tensor, unknown, other, communication = (spans[kernels["name"].isin(names)] for names in kinds.values())
     left, parts = window, []

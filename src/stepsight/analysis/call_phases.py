@@ -15,8 +15,8 @@ from stepsight.readers.tables import UNKNOWN
 from stepsight.summary import Phase
 
 
-class _Lanes:
-    """A set of time for each call or thread. They are laid end to end, so that one set holds them all."""
+class _IntervalsByKey:
+    """Intervals for each call or thread. They are laid end to end, so that one search serves them all."""
 
     def __init__(self, ranges: pd.DataFrame, key: str, start: int, end: int) -> None:
         self._keys, self._start, self._width = pd.Index(ranges[key].unique()), start, end - start + 1
@@ -26,7 +26,7 @@ class _Lanes:
         lanes = self._keys.get_indexer(pd.Index(np.asarray(keys)))
         return np.asarray(lanes * self._width + np.clip(np.asarray(times) - self._start, 0, self._width - 1), "int64")
 
-    def hold(self, keys: ArrayLike, times: ArrayLike) -> NDArray[np.bool_]:
+    def contain(self, keys: ArrayLike, times: ArrayLike) -> NDArray[np.bool_]:
         return contains(self._set, self._place(keys, times))
 
     def spans(self) -> pd.DataFrame:
@@ -39,11 +39,10 @@ def call_phase_figures(
     """The totals over the window, and the figures per call."""
     start, end = map(int, scope.window[0])
     ranges = scope.counted.ranges[scope.counted.ranges["process"] == calls.process]
-    numbered = ranges["own"] & (ranges["number"] != UNKNOWN)
-    ranges = ranges.assign(call=np.where(numbered, ranges["number"], calls.running(ranges["thread"], ranges["start"])))
+    ranges = ranges.assign(call=calls.owners(ranges))
     ranges = ranges[(ranges["end"] > start) & (ranges["start"] < end)]
     ranges = ranges[ranges["call"].isin(calls.counted.index) | (ranges["call"] == UNKNOWN)]
-    nobodys = ranges[ranges["call"] == UNKNOWN]
+    shared_ranges = ranges[ranges["call"] == UNKNOWN]
 
     columns = ["thread", "launched", "start", "end", "call", "share"]
     counted = scope.counted
@@ -56,28 +55,28 @@ def call_phase_figures(
     launched, shared = work["launched"], (work["call"] == UNKNOWN).to_numpy()
     time, is_copy = (work["end"] - work["start"]).to_numpy(), work["copy"].to_numpy()
     # A shared launch is in the ranges of its own thread. Failing those, it is in whichever are open.
-    elsewhere = shared & ~work["thread"].isin(nobodys["thread"]).to_numpy()
-    adrift = elsewhere & ~contains(covering(nobodys), launched)
+    elsewhere = shared & ~work["thread"].isin(shared_ranges["thread"]).to_numpy()
+    unplaced = elsewhere & ~contains(covering(shared_ranges), launched)
     open_calls = np.maximum(open_at(calls.every, launched), 1)
 
     totals, per_call, groups = {}, {}, ranges.groupby("name")
     for name in phase_names(ranges, notes):
         own = groups.get_group(name)
-        by_call = _Lanes(own[own["call"] != UNKNOWN], "call", start, end)
-        by_thread = _Lanes(own[own["call"] == UNKNOWN], "thread", start, end)
-        tied, untied = by_call.spans(), by_thread.spans()
-        inside = by_call.hold(work["call"], launched) | (shared & by_thread.hold(work["thread"], launched))
-        inside |= elsewhere & contains(covering(untied), launched)
-        share = np.where(adrift, open_at(tied, launched) / open_calls, inside * work["share"].to_numpy())
-        host = length(tied.to_numpy())
-        shared_host, calls_host = _divide(untied, calls)
+        by_call = _IntervalsByKey(own[own["call"] != UNKNOWN], "call", start, end)
+        by_thread = _IntervalsByKey(own[own["call"] == UNKNOWN], "thread", start, end)
+        call_spans, shared_spans = by_call.spans(), by_thread.spans()
+        inside = by_call.contain(work["call"], launched) | (shared & by_thread.contain(work["thread"], launched))
+        inside |= elsewhere & contains(covering(shared_spans), launched)
+        share = np.where(unplaced, open_at(call_spans, launched) / open_calls, np.where(inside, work["share"], 0))
+        host = length(call_spans.to_numpy())
+        shared_host, calls_host = _shared_host_time(shared_spans, calls)
         if host + shared_host:
-            totals[name] = _phase(host + shared_host, time * (share > 0), is_copy, has_gpu, 1)
-            per_call[name] = _phase(host + calls_host, time * share, is_copy, has_gpu, len(calls.counted))
+            totals[name] = _phase(host + shared_host, np.where(share > 0, time, 0), is_copy, has_gpu, count=1)
+            per_call[name] = _phase(host + calls_host, time * share, is_copy, has_gpu, count=len(calls.counted))
     return totals, per_call
 
 
-def _divide(spans: pd.DataFrame, calls: Calls) -> tuple[float, float]:
+def _shared_host_time(spans: pd.DataFrame, calls: Calls) -> tuple[float, float]:
     """How long some spans were open beside the window's calls, and those calls' share of that."""
     edges = np.unique(np.concatenate([spans.to_numpy().ravel(), calls.every[["start", "end"]].to_numpy().ravel()]))
     time, share = np.diff(edges) * open_at(spans, edges[:-1]), calls.own_share(edges[:-1])

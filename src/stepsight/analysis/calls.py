@@ -22,6 +22,8 @@ _OUTCOMES = (markers.DONE, markers.FAILED, markers.CANCELLED)
 
 @dataclass
 class Calls:
+    """The calls in a server's capture, and which of them each thread was running when."""
+
     process: int
     facts: dict[str, str]
     every: pd.DataFrame  # By number: `start`, `end` and whether both were seen (`whole`), of each recorded call.
@@ -37,6 +39,11 @@ class Calls:
         numbers = found["number"].fillna(UNKNOWN).to_numpy("int64")
         over = self.every["end"].reindex(numbers).to_numpy() < asked["start"].to_numpy()  # It left a task behind.
         return np.where(over, UNKNOWN, numbers)
+
+    def owners(self, ranges: pd.DataFrame) -> NDArray[np.int64]:
+        """The call that each range belongs to, or UNKNOWN."""
+        numbered = ranges["own"] & (ranges["number"] != UNKNOWN)
+        return np.where(numbered, ranges["number"], self.running(ranges["thread"], ranges["start"]))
 
     def own_share(self, times: ArrayLike) -> NDArray[np.float64]:
         """The share of the open calls that are the window's."""
@@ -103,4 +110,4 @@ def find_calls(marks: pd.DataFrame, notes: list[str]) -> Calls | None:
         ]
     )[["start", "thread", "number"]]
     every["whole"] = every.index.isin(ended.index) & every.index.isin(begun.index)
-    return Calls(process, facts, every, counted, len(asked) - len(whole), slices.astype("int64"))
+    return Calls(process, facts, every, counted, unfinished=len(asked) - len(whole), slices=slices.astype("int64"))

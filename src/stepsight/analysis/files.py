@@ -10,7 +10,7 @@ from stepsight.analysis.counters import analyse_counters
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.analysis.ranks.capture import summarize_capture
 from stepsight.analysis.ranks.one_job import check_one_job
-from stepsight.analysis.ranks.split import Members, members_of
+from stepsight.analysis.ranks.split import CaptureRanks, ranks_in
 from stepsight.errors import StepsightError
 from stepsight.readers import read
 from stepsight.readers.ncu.launches import Counters
@@ -20,9 +20,11 @@ from stepsight.summary import Summary
 
 
 class _CaptureFile(NamedTuple):
+    """A capture that has been read, but not yet analysed."""
+
     file: Path
     capture: Capture
-    members: Members
+    members: CaptureRanks
 
 
 def summarize_files(files: list[Path], whole: bool, pattern: re.Pattern[str] | None) -> Summary:
@@ -48,7 +50,7 @@ def summarize_files(files: list[Path], whole: bool, pattern: re.Pattern[str] | N
             counters.extend(content)
             counter_files.append(path_text(file.name))
         else:
-            found = _CaptureFile(file, content, members_of(content, path_text(file.name)))
+            found = _CaptureFile(file, content, ranks_in(content, path_text(file.name)))
             if lowest is None:
                 lowest = found
             else:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from stepsight.summary.formats import clip
+
 # The first rule that matches decides. A rule reads the function's qualified name ("function") or that with its
 # template arguments ("instance"), never the parameter types, which name libraries that the kernel may not use.
 _RULES: tuple[tuple[bool | None, str, str], ...] = (
@@ -80,11 +82,10 @@ def short_name(name: str) -> str:
             short = f"{short.removesuffix('_kernel')}<{operation}>"
         elif scope and not scope.startswith("at::"):
             short = f"{scope.rpartition('::')[2]}::{short}"
-    short = short or name
-    return short if len(short) <= _MAX_SHORT else short[: _MAX_SHORT - 3] + "..."
+    return clip(short or name, _MAX_SHORT)
 
 
-def spelling_free(name: str) -> tuple[str, ...]:
+def normalized_name(name: str) -> tuple[str, ...]:
     """What is left of a name without the casts, namespaces and parameter lists that each tool writes its own way."""
     name = re.sub(r"\(instance (\d+)\)", r"#\1", "".join(_split(name)))
     removed = 1

@@ -54,7 +54,9 @@ def longest_first(rows: list[Kernel]) -> list[Kernel]:
 def judge_by_name(name: str, active_pct: float | None) -> bool | None:
     """Whether a kernel uses tensor cores. Activity decides only where the name can't."""
     tensor_core = uses_tensor_cores(name)
-    return True if tensor_core is None and (active_pct or 0) >= CLEARLY_ACTIVE_PCT else tensor_core
+    if tensor_core is None and (active_pct or 0) >= CLEARLY_ACTIVE_PCT:
+        return True
+    return tensor_core
 
 
 def _row(name: str, shapes: list[_Shape], active_pct: float | None) -> Kernel:

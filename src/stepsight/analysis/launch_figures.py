@@ -78,9 +78,13 @@ def _op_counters(launch: Launch) -> dict[str, float]:
 def _types(capability: tuple[int, int] | None) -> list[str]:
     capability = capability or (9, 0)
     types = ["_fp16", "_int8"]
-    types += ["_bf16", "_tf32"] * (capability >= (8, 0))
-    types += ["_fp8"] * (capability >= (8, 9))
-    return types + ["_fp64"] * (capability in ((8, 0), (9, 0), (10, 0)))
+    if capability >= (8, 0):
+        types += ["_bf16", "_tf32"]
+    if capability >= (8, 9):
+        types.append("_fp8")
+    if capability in ((8, 0), (9, 0), (10, 0)):
+        types.append("_fp64")
+    return types
 
 
 def _reason(name: str) -> str:

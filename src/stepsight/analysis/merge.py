@@ -1,4 +1,4 @@
-"""Laying Nsight Compute's counters over a timeline's summary. Times and counts stay the timeline's."""
+"""Merges Nsight Compute's counters into a timeline's summary. Times and counts stay the timeline's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stepsight.analysis.counters import (
     mean,
     tensor_ms,
 )
-from stepsight.analysis.kernel_names import spelling_free
+from stepsight.analysis.kernel_names import normalized_name
 from stepsight.analysis.tensor import time_shares
 from stepsight.analysis.units import duration, pct
 from stepsight.errors import StepsightError
@@ -37,7 +37,7 @@ def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, 
     covered: Weighted = []
     for row in summary.kernel_rows:
         if launches := measured.get(row.name):
-            weighted = _stand_ins(launches, timeline.get_group(row.name))
+            weighted = _weigh_by_timeline(launches, timeline.get_group(row.name))
             covered += weighted
             fill_row(row, weighted if any(time for _, time in weighted) else by_duration(launches), counters)
     count = sum(row.ncu_launches or 0 for row in summary.kernel_rows)
@@ -56,24 +56,24 @@ def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, 
         summary.notes.append(
             f"ncu measured {len(measured)} of {len(summary.kernel_rows)} kernels. The rest have nulls."
         )
-    if strangers := sum(launch.count for launch in counters.launches) - count:
-        summary.notes.append(f"{strangers} of ncu's launches are of kernels outside these steps, and are left out.")
+    if unmatched := sum(launch.count for launch in counters.launches) - count:
+        summary.notes.append(f"{unmatched} of ncu's launches are of kernels outside these steps, and are left out.")
 
 
 def _by_timeline_name(launches: list[Launch], names: list[str]) -> dict[str, list[Launch]]:
     """nsys and ncu's reports spell names alike. torch.profiler and ncu's exports each have their own way."""
     spellings = defaultdict(list)
     for name in names:
-        spellings[spelling_free(name)].append(name)
+        spellings[normalized_name(name)].append(name)
     found: dict[str, list[Launch]] = defaultdict(list)
     for name, own in by_name(launches).items():
-        alike = spellings[spelling_free(name)]
+        alike = spellings[normalized_name(name)]
         if name in alike or len(alike) == 1:
             found[name if name in alike else alike[0]] += own
     return dict(found)
 
 
-def _stand_ins(launches: list[Launch], timeline: pd.DataFrame) -> Weighted:
+def _weigh_by_timeline(launches: list[Launch], timeline: pd.DataFrame) -> Weighted:
     """Give each timeline launch's time to the measured launch of its grid and block that is nearest in duration.
 
     The duration matters because a persistent matrix kernel keeps one grid for every shape of product.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,7 @@ def judge(before: Estimate, after: Estimate, drift_pct: float, tests: int = 1, l
         scatter = critical_t(int(freedom + 1e-9), FALSE_ALARMS / tests) * math.sqrt(variance)
     noise = max(math.hypot(scatter, min(before.ms, after.ms) * drift_pct / 100), least_ms)
     difference = after.ms - before.ms
+    direction: Literal["slower", "faster"] = "slower" if difference > 0 else "faster"
     return Change(
         before_ms=round(before.ms, 6),
         after_ms=round(after.ms, 6),
@@ -85,7 +86,7 @@ def judge(before: Estimate, after: Estimate, drift_pct: float, tests: int = 1, l
         change_pct=round(100 * difference / before.ms, 4) if before.ms else None,
         noise_ms=round(noise, 6),
         spread_known=before.variance is not None and after.variance is not None,
-        verdict="same" if abs(difference) <= noise else "slower" if difference > 0 else "faster",
+        verdict="same" if abs(difference) <= noise else direction,
     )
 
 

@@ -1,7 +1,7 @@
 """Choosing, from a timeline, the launches that ncu should measure.
 
 ncu takes a kernel filter, a skip and a count. So the choice is a set of kernels and one unbroken run of their
-launches: the shortest that has a stand-in for nearly all of the time.
+launches: the shortest that is representative of nearly all of the time.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _NCCL = re.compile(r"(void )?nccl")
 
 
 class _Run(NamedTuple):
+    """An unbroken run of launches. The better of two is the lesser: nearer the goal, and then shorter."""
+
     shortfall: float
     launches: int
     first: int
@@ -51,12 +53,13 @@ def choose_launches(
         return None
     most = most or MAX_LAUNCHES
     time = (launches["end"] - launches["start"]).clip(lower=1)
-    launches = launches.assign(time=time, tensor=time * launches["name"].isin(tensor_names)).reset_index(drop=True)
+    launches = launches.assign(time=time, tensor=time.where(launches["name"].isin(tensor_names), 0))
+    launches = launches.reset_index(drop=True)
     launches["name"] = launches["name"].astype(str)
     filters = launches["name"].map({name: "|".join(map(re.escape, sorted(symbols[name]))) for name in allowed})
     kinds = _kinds(launches)
     shares = launches[["time", "tensor"]] / launches[["time", "tensor"]].sum().clip(lower=1)
-    goal = np.array([TIME_SHARE, TENSOR_TIME_SHARE * bool(launches["tensor"].any())])
+    goal = np.array([TIME_SHARE, TENSOR_TIME_SHARE if launches["tensor"].any() else 0])
     by_kind = shares.groupby(kinds).sum().to_numpy()
 
     def best_run(chosen: list[str]) -> _Run:
@@ -75,7 +78,7 @@ def _sets_to_try(shares: pd.DataFrame, most: int) -> list[list[str]]:
     ranked = needed + [kernel for kernel in longest if kernel not in needed]
     fewest = max(int((shares.loc[ranked, "time"].cumsum() < TIME_SHARE).sum()) + 1, len(needed))
     sets = [ranked[:size] for size in range(fewest, min(fewest + _MORE_KERNELS, len(ranked), most) + 1)]
-    # Where the cap bites, leaving kernels out lets the run reach further.
+    # Where the cap on launches is the limit, leaving kernels out lets the run reach further.
     return sets + [longest[:size] for size in sorted({max(min(fewest, most) * part // 8, 1) for part in range(1, 9)})]
 
 

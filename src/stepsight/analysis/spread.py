@@ -12,7 +12,7 @@ from stepsight.analysis.intervals import Intervals, covering, intersect, length,
 from stepsight.analysis.noise import Sampling, median_error_pct
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms
-from stepsight.readers.tables import UNKNOWN, Capture
+from stepsight.readers.tables import UNKNOWN, rows_named
 from stepsight.summary import Summary
 from stepsight.summary.spread import Spread, kernel_key
 
@@ -23,7 +23,7 @@ _MAX_CYCLE = 256
 _Times = NDArray[np.int64]
 
 
-class _Launched:
+class _GpuClock:
     """A clock that advances, at each launch, by the GPU time of what was launched."""
 
     def __init__(self, process: int, *tables: pd.DataFrame) -> None:
@@ -36,7 +36,7 @@ class _Launched:
         return np.asarray(self._spent[np.searchsorted(self._times, times)])
 
 
-def spread_of(capture: Capture, scope: Scope, summary: Summary) -> Spread | None:
+def spread_of(scope: Scope, summary: Summary) -> Spread | None:
     if scope.calls is not None:
         return _of_calls(scope, scope.calls, summary)
     if scope.step_ranges is None or not scope.steps.count or not length(scope.window):
@@ -44,9 +44,10 @@ def spread_of(capture: Capture, scope: Scope, summary: Summary) -> Spread | None
     steps, count = scope.step_ranges, scope.steps.count
     ranges = scope.counted.ranges
     kernel_steps = _step_of(scope.counted.kernels, steps, "launched")
-    names = [name for name in ranges["name"].unique() if name == "optimizer" or name.startswith("Optimizer.step#")]
-    optimized = np.isin(np.arange(count), _step_of(ranges[ranges["name"].isin(names)], steps, "start"))
-    sampling = Sampling(_if_periodic(np.bincount(kernel_steps, minlength=count)) * 2 + optimized)
+    is_optimizer = rows_named(ranges, lambda name: name == "optimizer" or name.startswith("Optimizer.step#"))
+    optimized = np.isin(np.arange(count), _step_of(ranges[is_optimizer], steps, "start"))
+    launches = _if_periodic(np.bincount(kernel_steps, minlength=count))
+    sampling = Sampling(kinds=2 * launches + np.where(optimized, 1, 0))  # One kind for each pair of the two.
     times = _step_times(scope, steps, count)
     spread = Spread(
         step_ms=[ms(run.mean()) for run in np.array_split(times, min(count, MAX_STEPS))],
@@ -90,7 +91,8 @@ def _elapsed(intervals: Intervals, times: _Times) -> _Times:
 def _if_periodic(launches: _Times) -> _Times:
     """Launch counts that repeat exactly are the job's design, as under gradient accumulation. Others are noise."""
     periods = range(2, min(len(launches) // 2, _MAX_CYCLE) + 1)
-    return launches * any(np.array_equal(launches[period:], launches[:-period]) for period in periods)
+    periodic = any(np.array_equal(launches[period:], launches[:-period]) for period in periods)
+    return launches if periodic else np.zeros_like(launches)
 
 
 def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sampling, names: list[str]) -> None:
@@ -100,7 +102,7 @@ def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sam
         own = steps[steps["process"] == process]
         edges = np.append(own["start"], own["end"].iloc[-1])
         ranges = counted.ranges[(counted.ranges["process"] == process) & counted.ranges["name"].isin(names)]
-        clocks = np.asarray, _Launched(process, counted.kernels, counted.graphs), _Launched(process, counted.copies)
+        clocks = np.asarray, _GpuClock(process, counted.kernels, counted.graphs), _GpuClock(process, counted.copies)
         for name, rows in ranges.groupby("name"):
             spans = intersect(covering(rows), host)
             times[names.index(str(name)), :, : len(own)] += [

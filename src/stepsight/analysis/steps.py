@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from stepsight.analysis.calls import Calls, find_calls
 from stepsight.analysis.intervals import Intervals, contains, covering, length, union
 from stepsight.analysis.units import ms, pct
 from stepsight.errors import StepsightError
-from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture
+from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture, rows_named
 from stepsight.summary import Steps
 
 
@@ -33,14 +32,14 @@ class Scope:
 
 def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
     ranges = capture.ranges.sort_values(["start", "end"], ascending=[True, False])
-    is_mark = ranges["own"] & _matches(ranges, lambda name: name.startswith(markers.MARK_PREFIX))
+    is_mark = ranges["own"] & rows_named(ranges, lambda name: name.startswith(markers.MARK_PREFIX))
     marks, ranges = ranges[is_mark], ranges[~is_mark]
     if not whole and (calls := find_calls(marks, notes)):
         return _call_scope(replace(capture, ranges=ranges[~(ranges["own"] & (ranges["name"] == markers.STEP))]), calls)
     candidates = _step_ranges(ranges, pattern, notes)
     capture = replace(capture, ranges=ranges.drop(candidates.index))
-    steps = candidates[_in_windows(candidates, marks, notes) & ~_holding(candidates, marks, markers.VOID)]
-    cut = _holding(steps, marks, markers.CUT)
+    steps = candidates[_in_windows(candidates, marks, notes) & ~_holds_mark(candidates, marks, markers.VOID)]
+    cut = _holds_mark(steps, marks, markers.CUT)
     if not cut.all():
         steps = steps[~cut]
     elif len(steps):
@@ -54,13 +53,13 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if whole or steps.empty:
         why = "Steps were ignored on request" if whole else "No whole step is marked (see --step-range)"
         notes.append(f"{why}, so the figures are totals over the whole capture.")
-        return _everything(capture, steps)
+        return _whole_capture(capture, steps)
 
     host = _by_process(steps)
     kernels, copies, memsets, graphs = (rows[launched_in(rows, host)] for rows in capture.work)
     counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs)
-    if strangers := int((~capture.kernels["process"].isin(host)).sum()):
-        notes.append(f"{strangers} kernels of processes outside these steps are left out; --whole counts them.")
+    if outside := int((~capture.kernels["process"].isin(host)).sum()):
+        notes.append(f"{outside} kernels of processes outside these steps are left out; --whole counts them.")
     if len(host) > 1:
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
     window = _window(steps, marks, counted)
@@ -91,13 +90,9 @@ def _by_process(ranges: pd.DataFrame) -> dict[int, Intervals]:
     return {int(process): covering(ranges[ranges["process"] == process]) for process in ranges["process"].unique()}
 
 
-def _matches(ranges: pd.DataFrame, test: Callable[[str], object]) -> pd.Series[bool]:
-    return ranges["name"].isin([name for name in ranges["name"].unique() if test(name)])
-
-
 def _step_ranges(ranges: pd.DataFrame, pattern: re.Pattern[str] | None, notes: list[str]) -> pd.DataFrame:
     named_step = ranges[ranges["name"] == markers.STEP]
-    torch_steps = ranges[_matches(ranges, re.compile(r"ProfilerStep#\d{1,18}").fullmatch)]
+    torch_steps = ranges[rows_named(ranges, re.compile(r"ProfilerStep#\d{1,18}").fullmatch)]
     torch_steps = torch_steps.assign(number=[int(name.partition("#")[2]) for name in torch_steps["name"]])
     for found in (named_step[named_step["own"] & (named_step["number"] != UNKNOWN)], torch_steps, named_step):
         if len(found):
@@ -106,7 +101,7 @@ def _step_ranges(ranges: pd.DataFrame, pattern: re.Pattern[str] | None, notes: l
             return _outermost(found)
     if pattern is None:
         return named_step
-    found = ranges[_matches(ranges, pattern.search)]
+    found = ranges[rows_named(ranges, pattern.search)]
     if found.empty:
         common = ", ".join(repr(name) for name in ranges["name"].value_counts().index[:8])
         raise StepsightError(f"no range matches --step-range {pattern.pattern!r}. Its ranges: {common or 'none'}.")
@@ -119,7 +114,7 @@ def _outermost(ranges: pd.DataFrame) -> pd.DataFrame:
 
 
 def _window_marks(marks: pd.DataFrame) -> pd.DataFrame:
-    return marks[_matches(marks, lambda name: name.partition(" ")[0] == markers.WINDOW)]
+    return marks[rows_named(marks, lambda name: name.partition(" ")[0] == markers.WINDOW)]
 
 
 def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame, notes: list[str]) -> NDArray[np.bool_]:
@@ -136,7 +131,7 @@ def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame, notes: list[str]) -> N
     return last["opened"].eq(True).to_numpy(dtype=bool)
 
 
-def _holding(steps: pd.DataFrame, marks: pd.DataFrame, name: str) -> NDArray[np.bool_]:
+def _holds_mark(steps: pd.DataFrame, marks: pd.DataFrame, name: str) -> NDArray[np.bool_]:
     found = marks.loc[marks["name"] == name, ["start", "process"]]
     after = pd.merge_asof(steps, found.assign(mark=found["start"]), on="start", by="process", direction="forward")
     return (after["mark"] <= after["end"]).to_numpy(dtype=bool)
@@ -158,7 +153,7 @@ def _window(steps: pd.DataFrame, marks: pd.DataFrame, counted: Capture) -> Inter
     return covering(*spans)
 
 
-def _everything(capture: Capture, steps: pd.DataFrame) -> Scope:
+def _whole_capture(capture: Capture, steps: pd.DataFrame) -> Scope:
     work = pd.concat([rows[["launched", "start", "end"]] for rows in capture.work])
     times = (steps[["start", "end"]] if work.empty else work).to_numpy().ravel()
     window = union([times[times != BEFORE_CAPTURE].min()], [times.max()])

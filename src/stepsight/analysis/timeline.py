@@ -1,4 +1,4 @@
-"""The timeline of one typical step."""
+"""Builds the summary's timeline: lanes of spans for one typical step."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from stepsight.analysis.breakdown import kernel_kinds
 from stepsight.analysis.intervals import covering
-from stepsight.analysis.kernel_names import is_communication, short_name, uses_tensor_cores
+from stepsight.analysis.kernel_names import short_name
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.timeline_focus import Focus, find_focus
 from stepsight.analysis.timeline_layout import MIXED, merge_short, stack
@@ -57,12 +58,20 @@ def timeline_of(capture: Capture, scope: Scope, summary: Summary) -> Timeline | 
     labels: dict[tuple[Any, ...], int] = {}
     lanes = [_lane(*title, spans[spans["lane"] == index], labels, notes) for index, title in enumerate(titles)]
     named = [Label(name, kind, foreign, None if size == UNKNOWN else size) for name, kind, foreign, size in labels]
-    return Timeline(focus.of, focus.number, ms(length), ms(focus.shift), list(dict.fromkeys(notes)), named, lanes)
+    return Timeline(
+        of=focus.of,
+        number=focus.number,
+        length_ms=ms(length),
+        host_shift_ms=ms(focus.shift),
+        notes=list(dict.fromkeys(notes)),
+        labels=named,
+        lanes=lanes,
+    )
 
 
 def _host_lanes(focus: Focus, notes: list[str]) -> _Lanes:
     processes = sorted({int(each) for ranges in focus.host.values() for each in ranges["process"].unique()})
-    for place, process in enumerate(_first(processes, "processes", notes), 1):
+    for place, process in enumerate(_first_groups(processes, "processes", notes), 1):
         for name, ranges in focus.host.items():
             own = ranges[ranges["process"] == process]
             spans = own.assign(start=own["start"] + focus.shift, end=own["end"] + focus.shift)
@@ -74,10 +83,10 @@ def _gpu_lanes(capture: Capture, scope: Scope, summary: Summary, focus: Focus, n
     work = _work_in_view(capture, summary, focus)
     # A GPU that sat out this step still gets its lane, all idle.
     devices = {int(each) for rows in (*scope.counted.work, work) for each in rows["device"].unique()}
-    for device in _first(sorted(devices), "GPUs", notes):
+    for device in _first_groups(sorted(devices), "GPUs", notes):
         own, group = work[work["device"] == device], f"GPU {device}"
         if focus.of != "call":
-            yield (group, "phases"), _plain(_on_gpu(focus, own[~own["foreign"]]), "range")
+            yield (group, "phases"), _plain(_phases_on_gpu(focus, own[~own["foreign"]]), "range")
         yield (group, "kernels"), own[own["kind"].isin(TENSOR_CORE_KINDS.values())]
         yield (group, "communication"), own[own["kind"] == "communication"]
         yield (group, "copies"), own[own["kind"] == "copy"]
@@ -89,13 +98,8 @@ def _work_in_view(capture: Capture, summary: Summary, focus: Focus) -> pd.DataFr
     kernels, copies, memsets, graphs = (
         rows[(rows["end"] > focus.start) & (rows["start"] < focus.end)] for rows in capture.work
     )
-    judged = {row.name: row.tensor_core for row in summary.kernel_rows}
     codes, names = pd.factorize(kernels["name"])
-    uses = (judged[name] if name in judged else uses_tensor_cores(name) for name in names)
-    kinds = [
-        "communication" if is_communication(name) else TENSOR_CORE_KINDS[use]
-        for name, use in zip(names, uses, strict=True)
-    ]
+    kinds = list(kernel_kinds(names, summary.kernel_rows).values())
     crossing = copies["direction"].isin(["h2d", "d2h"])
     ways = zip(copies["direction"], copies["pageable"].where(crossing, UNKNOWN), strict=True)
     whole = (copies["start"] >= focus.start) & (copies["end"] <= focus.end)  # Else its bandwidth would come out wrong.
@@ -113,7 +117,7 @@ def _work_in_view(capture: Capture, summary: Summary, focus: Focus) -> pd.DataFr
     return _with_categories([rows.assign(foreign=~focus.owns(rows))[columns] for rows in tables])
 
 
-def _on_gpu(focus: Focus, work: pd.DataFrame) -> pd.DataFrame:
+def _phases_on_gpu(focus: Focus, work: pd.DataFrame) -> pd.DataFrame:
     """Each outermost range, from the start of the first work that it launched to the end of the last."""
     found = [work[["start", "end", "name"]].iloc[:0]]
     for process, ranges in focus.host["phases"].groupby("process"):
@@ -151,7 +155,7 @@ def _plain(spans: pd.DataFrame, kind: str) -> pd.DataFrame:
     return spans.assign(kind=kind, foreign=False, bytes=UNKNOWN)
 
 
-def _first(numbers: list[int], what: str, notes: list[str]) -> list[int]:
+def _first_groups(numbers: list[int], what: str, notes: list[str]) -> list[int]:
     if len(numbers) > MAX_GROUPS:
         notes.append(f"Only {MAX_GROUPS} of {len(numbers)} {what} are drawn.")
     return numbers[:MAX_GROUPS]
@@ -167,8 +171,8 @@ def _lane(group: str, name: str, spans: pd.DataFrame, labels: dict[tuple[Any, ..
         spans = spans[spans["row"] < most]
     elif (spans["row"] == most).any():
         notes.append(f"Where over {most} kernels or copies run at once, some are drawn over each other.")
-    shorten = short_name if name in ("kernels", "communication") else str
-    names = {each: clip(shorten(each), MAX_NAME) for each in spans["name"].unique()}
+    of_kernels = name in ("kernels", "communication")
+    names = {each: clip(short_name(each) if of_kernels else each, MAX_NAME) for each in spans["name"].unique()}
     keys = zip(spans["name"].map(names), spans["kind"], spans["foreign"].tolist(), spans["bytes"].tolist(), strict=True)
     return Lane(
         group,

@@ -19,13 +19,15 @@ _SPAN = ["start", "end", "process", "name"]
 
 
 class Focus(NamedTuple):
+    """The stretch to draw, and the host's ranges in it."""
+
     of: str
-    number: int | None
     start: int
     end: int
-    shift: int  # To add to the host's times.
     host: dict[str, pd.DataFrame]  # Each host lane's ranges: `start`, `end`, `process` and `name`.
     owns: Callable[[pd.DataFrame], NDArray[np.bool_]]  # Which rows of GPU work are this step's.
+    number: int | None = None
+    shift: int = 0  # To add to the host's times.
 
 
 def find_focus(scope: Scope) -> Focus:
@@ -35,7 +37,7 @@ def find_focus(scope: Scope) -> Focus:
         return _median_step(scope, scope.step_ranges)
     start, end = int(scope.window[0, 0]), int(scope.window[-1, 1])
     host = {"phases": scope.counted.ranges[_SPAN]}
-    return Focus("capture", None, start, end, 0, host, lambda work: np.ones(len(work), dtype=bool))
+    return Focus("capture", start, end, host=host, owns=lambda work: np.ones(len(work), dtype=bool))
 
 
 def _median(lengths: NDArray[np.int64]) -> int:
@@ -46,9 +48,9 @@ def _median(lengths: NDArray[np.int64]) -> int:
 def _median_step(scope: Scope, every: pd.DataFrame) -> Focus:
     process = every["process"].value_counts(sort=False).idxmax()
     steps = every[every["process"] == process]
-    begins, ends, launched = _turns(scope, steps)
+    begins, ends, launched = _step_bounds(scope, steps)
     # torch.profiler's last step is often a stub with no work in it.
-    candidates = np.flatnonzero(launched | ~launched.any())
+    candidates = np.flatnonzero(launched) if launched.any() else np.arange(len(steps))
     index = int(candidates[_median((ends - begins)[candidates])])
     begin, end, step = int(begins[index]), int(ends[index]), steps.iloc[index]
 
@@ -59,7 +61,7 @@ def _median_step(scope: Scope, every: pd.DataFrame) -> Focus:
     kernels, copies, memsets, graphs = (rows[launched_in(rows, spans)] for rows in scope.counted.work)
     end = max([end, *(int(rows["end"].max()) for rows in (beside, kernels, copies, memsets, graphs) if len(rows))])
 
-    # The host moves up to the GPU's turn, but never so far that a kernel would seem to start before its launch.
+    # The host moves up to the GPU's work, but never so far that a kernel would seem to start before its launch.
     waits = [int((rows["start"] - rows["launched"]).min()) for rows in (kernels, graphs) if len(rows)]
     first, last = int(beside["start"].min()), int(beside["end"].max())
     shift = min(begin - first, end - last, *waits)
@@ -73,13 +75,14 @@ def _median_step(scope: Scope, every: pd.DataFrame) -> Focus:
     named = beside.assign(name=["step" if each == UNKNOWN else f"step {each}" for each in beside["number"]])
     host = {"step": named[_SPAN], "phases": ranges[_SPAN]}
     number = None if step["number"] == UNKNOWN else int(step["number"])
-    return Focus("step", number, min(begin, first + shift), end, shift, host, lambda work: launched_in(work, spans))
+    start = min(begin, first + shift)
+    return Focus("step", start, end, host=host, owns=lambda work: launched_in(work, spans), number=number, shift=shift)
 
 
-def _turns(scope: Scope, steps: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
-    """When each step's turn begins and ends, and whether it launched work.
+def _step_bounds(scope: Scope, steps: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.bool_]]:
+    """When each step begins and ends, on the host and the GPU together, and whether it launched work.
 
-    A turn lasts from the end of the one before until both the host and the GPU are done with the step.
+    A step lasts from the end of the one before until both the host and the GPU are done with it.
     """
     launched = np.zeros(len(steps), dtype=bool)
     starts, ends = steps["start"].to_numpy(), steps["end"].to_numpy().copy()
@@ -105,8 +108,7 @@ def _median_call(scope: Scope, calls: Calls) -> Focus:
         return np.asarray((work["process"].to_numpy() == calls.process) & ((whose == number) | shared))
 
     ranges = scope.counted.ranges[scope.counted.ranges["process"] == calls.process]
-    numbered = ranges["own"] & (ranges["number"] != UNKNOWN)
-    whose = np.where(numbered, ranges["number"], calls.running(ranges["thread"], ranges["start"]))
+    whose = calls.owners(ranges)
     every = calls.every.assign(process=calls.process, name=[f"call {each}" for each in calls.every.index])[_SPAN]
     host = {
         "call": every.loc[[number]].assign(name=f"call {number} {call['handler']}".strip()),
@@ -114,4 +116,4 @@ def _median_call(scope: Scope, calls: Calls) -> Focus:
         "shared": ranges.loc[whose == UNKNOWN, _SPAN],
         "other calls": every.drop(number),
     }
-    return Focus("call", number, start, end, 0, host, owns)
+    return Focus("call", start, end, host=host, owns=owns, number=number)

@@ -1,4 +1,4 @@
-"""`stepsight compare`."""
+"""`stepsight compare`: prints what changed between two runs, and can fail a CI job on a slowdown."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Importing the analysis quickly."""
+"""Keeps the garbage collector from slowing a command's large imports."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _CHECKED_CHARACTERS = 2**16
 
 
 @contextmanager
-def _reader_may_leave() -> Iterator[None]:
+def _ignoring_broken_pipe() -> Iterator[None]:
     """A reader that stops early, such as `head`, must not cost the page, the logging or the exit status."""
     try:
         yield
@@ -25,7 +25,7 @@ def _reader_may_leave() -> Iterator[None]:
 
 
 def show(text: str, end: str = "\n") -> None:
-    with _reader_may_leave():
+    with _ignoring_broken_pipe():
         print(text, end=end, flush=True)
 
 
@@ -33,7 +33,7 @@ def print_result(result: Any, json: bool) -> None:
     if not json:
         show(str(result))
         return
-    with _reader_may_leave():
+    with _ignoring_broken_pipe():
         sys.stdout.buffer.write(result.to_json().encode())
         sys.stdout.flush()
 

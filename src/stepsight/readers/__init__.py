@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
@@ -38,8 +38,11 @@ def read(path: Path) -> Capture | Counters | Summary:
     if path.exists() and not path.is_file():
         raise StepsightError(f"this is neither a regular file nor a window's folder. {_KINDS}")
     size = path.stat().st_size
-    with packed.unpacked(path) if _head(path).startswith(packed.MAGIC) else nullcontext(path) as plain:
-        content = _read_plain(plain)
+    if _head(path).startswith(packed.MAGIC):
+        with packed.unpacked(path) as plain:
+            content = _read_plain(plain)
+    else:
+        content = _read_plain(path)
     if isinstance(content, Capture | Counters) and path.stat().st_size != size:
         if isinstance(content, Capture):
             raise StepsightError(f"the file changed while it was read. {_GROWING}")

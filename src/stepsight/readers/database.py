@@ -28,7 +28,10 @@ _Values = NDArray[np.int64]
 
 
 class Database:
-    """In a query, a {column} in braces reads as UNKNOWN where it is absent or NULL. An absent table has no rows."""
+    """Reads an export's tables without changing the file.
+
+    In a query, a {column} in braces reads as UNKNOWN where it is absent or NULL. An absent table has no rows.
+    """
 
     def __init__(self, path: Path) -> None:
         self._uri = f"{path.resolve().as_uri()}?mode=ro&immutable=1"  # Takes no lock, and writes no file beside it.
@@ -69,7 +72,7 @@ class Database:
             leaves = pages.leaves(self._roots[table])
             size = max(BATCH_BYTES // pages.size, 1)
             batches = [leaves[start : start + size] for start in range(0, len(leaves), size)]
-            return _joined(table, batch, batches, np.empty((len(columns), count), np.int64))
+            return _read_batches(table, batch, batches, np.empty((len(columns), count), np.int64))
         return None
 
     def _from_queries(self, table: str, columns: Sequence[str], where: str) -> _Values:
@@ -89,7 +92,7 @@ class Database:
                 raise ValueError(f"{table} lacks some values")
             return values
 
-        return _joined(table, batch, range(first, last + 1, size), found)
+        return _read_batches(table, batch, range(first, last + 1, size), found)
 
     def _count(self, table: str) -> int:
         ((count,),) = self.rows(table, "count(*)") or [(0,)]
@@ -97,9 +100,10 @@ class Database:
 
     def _query(self, table: str, columns: str, where: str) -> str:
         present = {row[1] for row in self._fetch(f"pragma table_info({table})")}
+        query = f"select {columns} from {table}"
         return _OPTIONAL.sub(
             lambda found: f"coalesce({found[1]}, {UNKNOWN})" if found[1] in present else f"({UNKNOWN})",
-            f"select {columns} from {table} {where and 'where'} {where}",
+            f"{query} where {where}" if where else query,
         )
 
     def _fetch(self, query: str, *values: int) -> list[Any]:
@@ -108,10 +112,12 @@ class Database:
             return db.execute(query, values).fetchall()
 
 
-def _joined(table: str, read: Callable[[_T], Sequence[_Values]], batches: Sequence[_T], room: _Values) -> _Values:
+def _read_batches(table: str, read: Callable[[_T], Sequence[_Values]], batches: Sequence[_T], out: _Values) -> _Values:
+    """Read the batches in parallel into `out`, and give the part of it that they filled."""
     filled, label = 0, table.rpartition("KIND_")[2].lower()
     with ThreadPoolExecutor(_THREADS) as pool, Progress(f"reading {label} rows", "batches") as progress:
         for done, values in enumerate(pool.map(read, batches), 1):
-            np.stack(values, out=room[:, filled : (filled := filled + len(values[0]))])
+            np.stack(values, out=out[:, filled : filled + len(values[0])])
+            filled += len(values[0])
             progress.update(done, len(batches))
-    return room[:, :filled]
+    return out[:, :filled]

@@ -34,7 +34,10 @@ def take_out(path: Path, key: str, decode: Callable[[bytes], _T], receive: Calla
         head = _through_bracket(file, key)
         while piece := file.read(max(PIECE_BYTES, len(held))):
             cut = _BETWEEN_OBJECTS.search(piece)
-            if cut and (run := _if_whole(decode, b"".join((b"[", held, piece[: cut.start()], b"}]")))) is not None:
+            if (
+                cut
+                and (run := _decode_if_valid(decode, b"".join((b"[", held, piece[: cut.start()], b"}]")))) is not None
+            ):
                 receive(run)
                 held, taken = piece[cut.end() :], True
             else:
@@ -54,7 +57,7 @@ def _through_bracket(file: BinaryIO, key: str) -> bytearray:
     return head[: file.seek(found.end())] if found else bytearray()
 
 
-def _if_whole(decode: Callable[[bytes], _T], run: bytes) -> _T | None:
+def _decode_if_valid(decode: Callable[[bytes], _T], run: bytes) -> _T | None:
     try:
         return decode(run if run.isascii() else run.decode(errors="replace").encode())
     except msgspec.ValidationError:  # No wrong cut causes this.

@@ -1,4 +1,4 @@
-"""Nsight Systems reports and their SQLite exports."""
+"""Reads Nsight Systems reports and their SQLite exports."""
 
 from __future__ import annotations
 
@@ -99,6 +99,8 @@ def read_export(path: Path) -> Capture:
 
 
 class _Export:
+    """Turns the tables of one SQLite export into a `Capture`."""
+
     def __init__(self, db: Database) -> None:
         if not db.tables & {"StringIds", "NVTX_EVENTS", _CUPTI + "KERNEL"}:
             raise StepsightError("this database is not an nsys export. Make one with `nsys export --type sqlite`.")
@@ -113,7 +115,7 @@ class _Export:
     def capture(self) -> Capture:
         calls = self._calls()
         launch_times = LaunchTimes(calls)
-        sorted_calls = tables.sort_calls(calls)
+        launches, waits = tables.launches_and_waits(calls)
         del calls
         kernels = self._work("KERNEL", _KERNEL_COLUMNS)
         kernels["shared_bytes"] += kernels.pop("dynamic_bytes")
@@ -128,7 +130,8 @@ class _Export:
             ranges=self._ranges(),
             samples=self._samples(),
             devices=self._devices(),
-            **sorted_calls,
+            launches=launches,
+            waits=waits,
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
             symbols=symbols,
@@ -199,7 +202,8 @@ class _Export:
             elif kind not in (_PUSH_POP, _START_END) or not name:
                 continue
             elif end is None or end < start:
-                unfinished |= not own
+                if not own:
+                    unfinished = True
             elif not _LIBRARY_DOMAINS.fullmatch(domain) and not _TORCH_OPERATOR.search(name):
                 rows.append((start, end, process, name, number, own, thread))
         if unfinished:

@@ -13,7 +13,8 @@ from pathlib import Path
 from stepsight.errors import StepsightError
 from stepsight.system.progress import Progress
 
-_GZIP, _XZ = MAGIC = (b"\x1f\x8b", b"\xfd7zXZ")
+_GZIP = b"\x1f\x8b"
+MAGIC = (_GZIP, b"\xfd7zXZ")
 MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_EXPANSION, ANY_EXPANSION_BYTES = 500, 256 * 2**20
 

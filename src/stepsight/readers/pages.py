@@ -25,10 +25,12 @@ _Integers = NDArray[np.int64]
 
 
 class NotPlain(Exception):
-    pass
+    """The table has rows that only SQLite itself can read."""
 
 
 class Pages:
+    """Finds a table's leaf pages in a database file, and decodes their integers with numpy."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with path.open("rb") as file:

@@ -13,6 +13,8 @@ from stepsight.readers.tables import UNKNOWN
 
 
 class RangeLog(Struct):
+    """A server's ranges, with the readings that map their clock and threads to the trace's."""
+
     clock: list[tuple[int, int]]  # Around each of the trace's clock ranges: half at its start, and half at its end.
     threads: dict[int, int]  # From the system's id of a thread to its pthread id.
     ranges: list[str]  # Start, end, thread and label.
@@ -24,7 +26,7 @@ def logged_ranges(
     """Rows of RANGES. `clock` holds the trace's own times of the clock ranges, and `launchers` its CUDA threads."""
     if len(clock) != len(log.clock) or len(clock) < 2:
         raise StepsightError("the trace has lost the ranges that time its calls. Record it again.")
-    readings = [
+    readings = [  # The uncertainty, Python's time and the trace's time.
         (after - before, (before + after) // 2, (start + end) // 2)
         for (before, after), (start, end) in zip(log.clock, sorted(clock), strict=True)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,8 +29,15 @@ COPY_CALL = re.compile(r"Memcpy\w*Async")
 CALLS = dict.fromkeys(("start", "end", "process", "correlation", "thread"), "int64")
 GRID = ("grid_x", "grid_y", "grid_z")
 BLOCK = ("block_x", "block_y", "block_z")
-RANGES = {"start": "int64", "end": "int64", "process": "int64", "name": "object", "number": "int64", "own": "bool"}
-RANGES["thread"] = "int64"
+RANGES = {
+    "start": "int64",
+    "end": "int64",
+    "process": "int64",
+    "name": "object",
+    "number": "int64",
+    "own": "bool",
+    "thread": "int64",
+}
 SAMPLES = {"start": "int64", "device": "int64", "tensor_pct": "float64"}
 
 
@@ -47,6 +54,8 @@ class Device:
 
 
 class Operator(NamedTuple):
+    """A torch operator that launched a matrix kernel."""
+
     name: str
     shapes: tuple[tuple[int, ...], ...]  # Of its tensor inputs.
     dtype: str
@@ -54,7 +63,10 @@ class Operator(NamedTuple):
 
 @dataclass
 class Capture:
-    """GPU work has the columns `start`, `end`, `process`, `device`, `correlation`, `launched` and `thread`."""
+    """A timeline from any tool, as tables.
+
+    GPU work has the columns `start`, `end`, `process`, `device`, `correlation`, `launched` and `thread`.
+    """
 
     tool: str
     kernels: pd.DataFrame  # And GRID, BLOCK, `registers`, `shared_bytes` and a categorical `name`.
@@ -84,6 +96,11 @@ def check_times(nanoseconds: NDArray[Any]) -> None:
         raise StepsightError("it has times that are over a century apart, so it is damaged. Record it again.")
 
 
+def rows_named(rows: pd.DataFrame, test: Callable[[str], object]) -> pd.Series[bool]:
+    """Which rows have a `name` that passes a test. Each distinct name is tested once."""
+    return rows["name"].isin([name for name in rows["name"].unique() if test(name)])
+
+
 def table(rows: Iterable[Sequence[Any]], columns: Mapping[str, str]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=list(columns)).astype(dict(columns))
 
@@ -94,8 +111,8 @@ def named(keys: pd.Series[int], names: Mapping[int, str], default: str) -> pd.Ca
     return pd.Categorical([names.get(key, default) for key in distinct]).take(codes)
 
 
-def sort_calls(calls: pd.DataFrame) -> dict[str, Any]:
-    """`Capture`'s tables of calls, from CALLS with a `name`."""
+def launches_and_waits(calls: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """`Capture`'s two tables of CUDA calls, from CALLS with a `name`."""
     names = calls["name"].cat
 
     def matching(pattern: re.Pattern[str]) -> NDArray[np.bool_]:
@@ -103,10 +120,8 @@ def sort_calls(calls: pd.DataFrame) -> dict[str, Any]:
 
     sync, launch, plain = matching(SYNC_CALL), matching(LAUNCH_CALL), calls[list(CALLS)]
     wait = sync | matching(COPY_CALL)
-    return {
-        "launches": plain[launch].assign(graph=matching(re.compile("GraphLaunch"))[launch]),
-        "waits": plain[wait].assign(sync=sync[wait]),
-    }
+    graph = matching(re.compile("GraphLaunch"))
+    return plain[launch].assign(graph=graph[launch]), plain[wait].assign(sync=sync[wait])
 
 
 class LaunchTimes:
@@ -120,11 +135,12 @@ class LaunchTimes:
         processes, ids, starts, threads = (
             calls[key].to_numpy() for key in ("process", "correlation", "start", "thread")
         )
-        self._first, numbered = {}, ids > 0
+        self._calls, numbered = {}, ids > 0
         for process in pd.unique(processes[numbered]):
             rows = np.flatnonzero((processes == process) & numbered)
             rows = rows[np.argsort(ids[rows], kind="stable")]
-            own_ids, *columns = self._first[process] = [column[rows] for column in (ids, starts, threads)]
+            self._calls[process] = [column[rows] for column in (ids, starts, threads)]
+            own_ids, *columns = self._calls[process]
             # Of the calls that share an id, a search finds the last. It takes the least of their values.
             earlier = np.flatnonzero(own_ids[:-1] == own_ids[1:])
             last = np.searchsorted(own_ids, own_ids[earlier], side="right") - 1
@@ -134,7 +150,7 @@ class LaunchTimes:
     def added_to(self, work: pd.DataFrame) -> pd.DataFrame:
         launched = work["start"].to_numpy().copy()
         thread, correlation = np.full(len(work), UNKNOWN), work["correlation"].to_numpy()
-        for process, (ids, starts, threads) in self._first.items():
+        for process, (ids, starts, threads) in self._calls.items():
             rows = (work["process"] == process).to_numpy() & (correlation > 0)
             before = np.searchsorted(ids, correlation[rows], side="right") - 1
             launched[rows] = np.where(before >= 0, starts[before], BEFORE_CAPTURE)

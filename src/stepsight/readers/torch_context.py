@@ -20,6 +20,8 @@ MATRIX_OPERATORS = frozenset(f"aten::{name}" for name in (*_PRODUCTS, *_CONVOLUT
 
 
 class _Link(Struct, gc=False):
+    """The ids in an event's arguments that tie a kernel to its operator."""
+
     external: int | None = field(default=None, name="External id")
     correlation: int = 0
 
@@ -48,7 +50,7 @@ def matrix_operators(operators: list[tuple[str, bytes]], kernels: Iterable[bytes
 
 
 class Sites(Struct):
-    """`capture/torch/call_sites.py` writes it."""
+    """Samples of the job's current Python line. `capture/torch/call_sites.py` writes them."""
 
     lines: list[str]
     times: list[int]  # Nanoseconds after the clock mark.

@@ -36,6 +36,8 @@ _Columns = dict[str, NDArray[Any]]
 
 
 class Event(Struct, gc=False):
+    """One event of a Chrome trace, with its arguments left undecoded."""
+
     ph: str = ""
     cat: str | None = None
     name: str = ""
@@ -69,13 +71,17 @@ class _Memo(dict[Any, Any]):
 
 
 class Events:
-    """No event outlives its batch, since its `args` would keep the text that it came from in memory."""
+    """Collects batches of events into a table for each kind.
+
+    No event outlives its batch, since its `args` would keep the text that it came from in memory.
+    """
 
     def __init__(self) -> None:
         self.matrix_arguments: list[tuple[str, bytes]] = []  # Each with its operator's name.
         self.kernel_arguments: list[bytes] = []  # A JSON array for each batch.
         self._kinds = _Memo(lambda category: _KINDS.get((category or "").lower()))
         self._operator_kinds, self._threads = _Memo(_operator_kind), _Memo(_thread)
+        # By kind, a code for each name. A new name takes the next code.
         self._names: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(count().__next__))
         self._batches = {kind: [self._columns(kind, [])] for kind in (*WORK, "call", "range", "matrix")}
 
@@ -114,7 +120,9 @@ class Events:
 
 def _operator_kind(name: str) -> str | None:
     """Early traces have no category for annotations."""
-    return "matrix" if name in MATRIX_OPERATORS else "range" if name.startswith(_ANNOTATIONS) else None
+    if name in MATRIX_OPERATORS:
+        return "matrix"
+    return "range" if name.startswith(_ANNOTATIONS) else None
 
 
 def _work_columns(kind: str, args: list[_CallArgs]) -> _Columns:

@@ -49,6 +49,8 @@ class _Distributed(Struct):
 
 
 class _Trace(Struct, rename="camel"):
+    """The top level of a trace, with what stepsight adds to its own."""
+
     trace_events: list[Raw]
     device_properties: list[_Properties] = []
     distributed_info: _Distributed = field(default_factory=_Distributed)
@@ -62,7 +64,8 @@ def read_trace(path: Path) -> Capture:
     if path.stat().st_size > MAX_TRACE_BYTES:
         raise StepsightError(f"the trace is over {MAX_TRACE_BYTES / 2**30:g} GiB. Capture fewer steps.")
     try:
-        return _capture(*(_in_pieces(path) or _at_once(path)))
+        trace, events = _in_pieces(path) or _at_once(path)
+        return _capture(trace, events)
     except (msgspec.ValidationError, OverflowError) as error:
         raise StepsightError(
             f"this JSON is not a torch.profiler trace ({error}). Give a file from export_chrome_trace()."
@@ -114,7 +117,8 @@ def _capture(trace: _Trace, events: Events) -> Capture:
     calls = found["call"]
     launch_times = LaunchTimes(calls)
     spans = list(found["range"][["start", "end", "process", "name", "thread"]].itertuples(index=False))
-    notes = [tables.NEWER_SCHEMA.format(trace.schema_version, 1)] * (trace.schema_version > 1)
+    launches, waits = tables.launches_and_waits(calls)
+    notes = [tables.NEWER_SCHEMA.format(trace.schema_version, 1)] if trace.schema_version > 1 else []
     if trace.log is None:
         marked = any(label.startswith(markers.LABEL_PREFIX) for label in found["range"]["name"].cat.categories)
         named = ((*span, *name, thread) for *span, label, thread in spans if (name := _range_name(label, marked)))
@@ -135,7 +139,8 @@ def _capture(trace: _Trace, events: Events) -> Capture:
         ranges=ranges,
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
-        **tables.sort_calls(calls),
+        launches=launches,
+        waits=waits,
         operators=matrix_operators(events.matrix_arguments, events.kernel_arguments),
         sites=None if trace.sites is None else trace.sites.by_time(ranges),
         diagnostics=[],
@@ -153,8 +158,10 @@ def _copies(copies: pd.DataFrame) -> pd.DataFrame:
 
 def _copy_details(name: str) -> tuple[str | None, int]:
     direction = next((value for key, value in _DIRECTIONS.items() if key in name), None)
+    if "Pageable" in name:
+        return direction, 1
     known = direction == "d2d" or "Pinned" in name or "Managed" in name
-    return direction, 1 if "Pageable" in name else 0 if known else UNKNOWN
+    return direction, 0 if known else UNKNOWN
 
 
 def _range_name(label: str, marked: bool) -> tuple[str, int, bool] | None:

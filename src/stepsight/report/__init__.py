@@ -1,1 +1,5 @@
-"""Showing a summary. `view`, `findings` and `tables` choose the words; `terminal` and `html` lay them out."""
+"""Shows summaries and comparisons.
+
+`view`, `findings` and `tables` choose the words, and `terminal` and `html` lay them out. The `compare_` modules do the
+same for a comparison. `summary` and `comparison` hold the classes that users get.
+"""

@@ -22,6 +22,8 @@ class _Mark(NamedTuple):
 
 
 class _Bar(NamedTuple):
+    """One run's step as a bar, with a dot for each single step."""
+
     side: str
     total: str
     parts: list[_Mark]

@@ -25,10 +25,12 @@ def render_text(comparison: Comparison) -> str:
         head.append(f"  {label:<8}{path} ({facts})")
     head += [line for caution in comparison.cautions for line in _wrap(caution, "  ! ")]
     foot = [line for note in comparison.notes for line in _wrap(note, "  - ")]
+    if foot:
+        foot.insert(0, "")
     tables = [make(comparison) for make in (view.findings, view.figures, view.breakdown, view.phases, view.kernels)]
     for most in range(_MOST_ROWS, 0, -1):
         body = [line for table in tables if table.rows for line in _table(table, most)]
-        lines = head + body + [""] * bool(foot) + foot
+        lines = head + body + foot
         if len(lines) <= HEIGHT:
             break
     return "\n".join(printable(line).rstrip() for line in lines)
@@ -43,7 +45,7 @@ def _table(table: view.Table, most: int) -> list[str]:
     changed = table.notable
     if not changed:
         return ["", f"  {table.title}: {table.quiet}"]
-    title = table.title + f" ({most} of {len(changed)})" * (len(changed) > most)
+    title = f"{table.title} ({most} of {len(changed)})" if len(changed) > most else table.title
     return ["", _line(title, table.header), *(_line(f"  {row.name}", row.cells) for row in changed[:most])]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepsight.summary.comparison import Change, Comparison, Figure, Side
-from stepsight.summary.formats import NOT_MEASURED, as_ms, as_pct, as_size
+from stepsight.summary.formats import as_ms, as_number, as_pct, as_size, plural
 
 _BASES = {
     "step": "the step",
@@ -38,10 +38,13 @@ LABELS = {
     "breakdown.copy_ms": "copies",
     "breakdown.idle_ms": "idle",
 }
+_GATES = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not judged", "warn")}
 _TONES = {"slower": "bad", "faster": "good", "new": "bad", "fixed": "good", "remaining": "warn"}
 
 
 class Row(NamedTuple):
+    """One line of a comparison's table, as text."""
+
     name: str
     cells: list[str]
     size: float  # How much it changed, on a scale of its table's own. 0 for noise.
@@ -51,6 +54,8 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A comparison's table. Rows that changed are shown, and the others are folded away."""
+
     title: str
     header: list[str]
     rows: list[Row]
@@ -80,15 +85,12 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
 def gate(comparison: Comparison) -> tuple[str, str] | None:
     if comparison.gate is None:
         return None
-    word, tone = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not judged", "warn")}[
-        comparison.gate.passed
-    ]
+    word, tone = _GATES[comparison.gate.passed]
     return f"Gate {word}: {comparison.gate.message}", tone
 
 
 def describe(side: Side) -> str:
-    plural = "" if side.count == 1 else "es" if side.unit == "launch" else "s"
-    what = "whole capture" if side.count is None else f"{side.count} {side.unit}{plural}"
+    what = "whole capture" if side.count is None else f"{side.count} {plural(side.unit, side.count)}"
     return ", ".join([what, side.tool, *dict.fromkeys(side.devices)])
 
 
@@ -101,9 +103,9 @@ def findings(comparison: Comparison) -> Table:
         Row(
             row.title or row.id,
             [*(_time(gain) if gain is not None else "-" for gain in (row.before_ms, row.after_ms)), row.status, "", ""],
-            1,
-            _TONES[row.status],
-            row.fix * (row.status != "fixed"),
+            size=1,
+            tone=_TONES[row.status],
+            detail="" if row.status == "fixed" else row.fix,
         )
         for row in comparison.findings or []
     ]
@@ -123,7 +125,7 @@ def breakdown(comparison: Comparison) -> Table:
     for row in comparison.breakdown:
         if row.before or row.after:
             moved = abs((row.after or 0) - (row.before or 0))
-            rows.append(_figure(row)._replace(size=moved * (moved > least)))
+            rows.append(_figure(row)._replace(size=moved if moved > least else 0))
     return Table(f"the GPU's time{per(comparison)}", ["before", "after", "change", "", ""], rows, "about the same")
 
 
@@ -142,7 +144,7 @@ def phases(comparison: Comparison) -> Table:
 def kernels(comparison: Comparison) -> Table:
     rows = []
     for row in comparison.kernels:
-        counts = dict.fromkeys(_number(count) for count in (row.before_count, row.after_count))
+        counts = dict.fromkeys(as_number(count) for count in (row.before_count, row.after_count))
         judged = _judged(comparison, row.short_name, row.time, row.status)
         if comparison.unit == "launch" and row.status != "both":
             judged = judged._replace(size=0, tone="")
@@ -155,25 +157,39 @@ def _judged(comparison: Comparison, name: str, change: Change, status: str) -> R
     real, whole = change.verdict != "same", comparison.headline
     large = whole is not None and abs(change.change_ms) > max(whole.before_ms * 0.02, change.before_ms * 0.25)
     noise = "over 100%" if change.noise_ms > max(change.before_ms, change.after_ms) else _time(change.noise_ms)
+    if status != "both":
+        word = status
+    elif real:
+        word = change.verdict
+    else:
+        word = "unclear" if large else ""
     cells = [
         "-" if status == "new" else _time(change.before_ms),
         "-" if status == "gone" else _time(change.after_ms),
         _signed(change.change_ms, _time),
         noise if change.spread_known else "unknown",
-        status if status != "both" else change.verdict if real else "unclear" * large,
+        word,
     ]
-    return Row(name, cells, abs(change.change_ms) * real, _TONES.get(change.verdict, ""), unclear=large and not real)
+    size = abs(change.change_ms) if real else 0
+    return Row(name, cells, size=size, tone=_TONES.get(change.verdict, ""), unclear=large and not real)
 
 
 def _figure(row: Figure) -> Row:
-    share = row.name.endswith("_pct")
-    show = as_pct if share else _time if row.name.endswith("_ms") else as_size if "bytes" in row.name else _number
+    share, show = row.name.endswith("_pct"), _formatter(row.name)
     if row.before is None or row.after is None:
-        return Row(LABELS[row.name], [show(row.before), show(row.after), "", "", ""], 0)
+        return Row(LABELS[row.name], [show(row.before), show(row.after), "", "", ""], size=0)
     moved = row.after - row.before
     size = abs(moved) / (100 if share else max(abs(row.before), abs(row.after)))
     change = _signed(moved, show).replace("%", " pt")
-    return Row(LABELS[row.name], [show(row.before), show(row.after), change, "", ""], size * (size >= 0.02))
+    return Row(LABELS[row.name], [show(row.before), show(row.after), change, "", ""], size=size if size >= 0.02 else 0)
+
+
+def _formatter(name: str) -> Callable[[float | None], str]:
+    if name.endswith("_pct"):
+        return as_pct
+    if name.endswith("_ms"):
+        return _time
+    return as_size if "bytes" in name else as_number
 
 
 def _signed(value: float, show: Callable[[float], str]) -> str:
@@ -184,7 +200,3 @@ def _signed(value: float, show: Callable[[float], str]) -> str:
 def _time(ms: float | None) -> str:
     """Kernels and their changes are often far under a millisecond."""
     return f"{ms * 1000:.1f} us" if ms and ms < 0.1 else as_ms(ms)
-
-
-def _number(value: float | None) -> str:
-    return NOT_MEASURED if value is None else f"{value:.1f}".removesuffix(".0")

@@ -11,6 +11,8 @@ COLUMNS = ["measured by ncu", "bound by", "compute", "memory", "tensor", "occupa
 
 
 class Details(NamedTuple):
+    """One kernel's counters and NVIDIA's advice on it, as the page lists them."""
+
     kernel: str
     facts: list[str]
     advice: list[tuple[str, str]]
@@ -49,7 +51,7 @@ def measured(summary: Summary) -> list[Kernel]:
 
 
 def advice_title(advice: Advice) -> str:
-    scope = "local " * (advice.speedup_scope == "local")
+    scope = "local " if advice.speedup_scope == "local" else ""
     estimate = "" if advice.speedup_pct is None else f" (estimated {scope}speedup {as_pct(advice.speedup_pct)})"
     return (advice.title or advice.rule) + estimate
 
@@ -61,8 +63,8 @@ def stalls(kernel: Kernel) -> str | None:
 def _facts(kernel: Kernel) -> list[str]:
     figures = (
         ("launches measured: {}", kernel.ncu_launches),
-        ("grid: {}", kernel.grid and " x ".join(map(str, kernel.grid))),
-        ("block: {}", kernel.block and " x ".join(map(str, kernel.block))),
+        ("grid: {}", " x ".join(map(str, kernel.grid)) if kernel.grid else None),
+        ("block: {}", " x ".join(map(str, kernel.block)) if kernel.block else None),
         ("theoretical occupancy: {:.1f}%", kernel.theoretical_occupancy_pct),
         ("achieved occupancy: {:.1f}%", kernel.achieved_occupancy_pct),
         ("compute throughput: {:.1f}%", kernel.compute_pct),

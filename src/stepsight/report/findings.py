@@ -13,6 +13,8 @@ _MAX_TITLE = 200
 
 
 class Verdict(NamedTuple):
+    """The sentence that a summary opens with."""
+
     tone: str  # "fix", "healthy" or "unsure".
     text: str
 
@@ -21,8 +23,7 @@ def judge(summary: Summary) -> Verdict:
     if summary.findings is None:
         return Verdict("unsure", "This summary was made without findings: summarize its capture again to get them.")
     if best := next((each for each in summary.findings if each.lost_ms > 0), None):
-        of = share(summary, best)
-        return Verdict("fix", f"{title(best)}: a fix could win back about {gain(summary, best)}{of and f', {of}'}.")
+        return Verdict("fix", f"{title(best)}: a fix could win back about {gain_and_share(summary, best)}.")
     if summary.findings:
         first = title(summary.findings[0])
         return Verdict("unsure", f"{first}: no gain can be put on that, and the run is not known to be healthy.")
@@ -44,8 +45,17 @@ def gain(summary: Summary, finding: Finding) -> str:
 def share(summary: Summary, finding: Finding) -> str:
     if not (finding.lost_ms > 0 and finding.lost_pct):
         return ""
-    whole = "kernel time" if summary.window_ms is None else "the step" if summary.unit == "step" else "the time"
+    if summary.window_ms is None:
+        whole = "kernel time"
+    elif summary.unit == "step":
+        whole = "the step"
+    else:
+        whole = "the time"
     return f"{finding.lost_pct:.{0 if finding.lost_pct >= 1 else 1}f}% of {whole}"
+
+
+def gain_and_share(summary: Summary, finding: Finding) -> str:
+    return ", ".join(text for text in (gain(summary, finding), share(summary, finding)) if text)
 
 
 def _doubt(summary: Summary) -> str | None:

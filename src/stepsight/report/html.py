@@ -19,6 +19,8 @@ _FOLDER = Path(__file__).parent
 
 
 class _Limits(NamedTuple):
+    """How much of a summary a page shows."""
+
     kernels: int
     rows: int  # Of any other list.
     text: int  # Characters of a name or a sentence.
@@ -27,13 +29,13 @@ class _Limits(NamedTuple):
 
 # The first that keeps the page under MAX_BYTES is used. The last does so whatever the summary holds.
 _LIMITS = (
-    _Limits(1000, 200, 4000, 100),
-    _Limits(400, 100, 1000, 100),
-    _Limits(100, 30, 600, 40),
-    _Limits(30, 12, 400, 10),
-    _Limits(30, 8, 200, 0),
+    _Limits(kernels=1000, rows=200, text=4000, label=100),
+    _Limits(kernels=400, rows=100, text=1000, label=100),
+    _Limits(kernels=100, rows=30, text=600, label=40),
+    _Limits(kernels=30, rows=12, text=400, label=10),
+    _Limits(kernels=30, rows=8, text=200, label=0),
 )
-_IN_NOTEBOOK = _Limits(100, 30, 2000, 100)
+_IN_NOTEBOOK = _Limits(kernels=100, rows=30, text=2000, label=100)
 
 
 def render_html(summary: Summary, standalone: bool) -> str:

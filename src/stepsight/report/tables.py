@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stepsight.report import counters, serving
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
-from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
+from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit, plural
 
 _MAX_MISSING = 16
 
@@ -77,10 +77,10 @@ def ranks(summary: Summary, most: int) -> Table:
     kept = sorted(every, key=lambda row: (row.rank != straggler, -(row.work_ms or 0)))[:most]
     kept.sort(key=lambda row: row.rank)
     times = [[row.step_ms, row.work_ms, row.exposed_communication_ms, row.communication_ms] for row in kept]
-    rows = [
-        [f"rank {row.rank}" + " (straggler)" * (row.rank == straggler), *map(as_ms, own), as_pct(row.gpu_busy_pct)]
-        for row, own in zip(kept, times, strict=True)
-    ]
+    rows = []
+    for row, own in zip(kept, times, strict=True):
+        name = f"rank {row.rank} (straggler)" if row.rank == straggler else f"rank {row.rank}"
+        rows.append([name, *map(as_ms, own), as_pct(row.gpu_busy_pct)])
     header = [f"ranks{per_unit(summary)}", summary.unit or "duration", "work", "exposed comm.", "all comm.", "GPU busy"]
     return Table(header, rows, len(every) - len(rows), _bars(times, ["range", "other", "communication"]))
 
@@ -88,8 +88,9 @@ def ranks(summary: Summary, most: int) -> Table:
 def missing_ranks(summary: Summary) -> str:
     missing = summary.ranks.missing if summary.ranks else []
     named = ", ".join(map(str, missing[:_MAX_MISSING]))
-    more = f" and {len(missing) - _MAX_MISSING} more" * (len(missing) > _MAX_MISSING)
-    return f"Missing: no window came from rank{'s' * (len(missing) > 1)} {named}{more}." if missing else ""
+    if len(missing) > _MAX_MISSING:
+        named += f" and {len(missing) - _MAX_MISSING} more"
+    return f"Missing: no window came from {plural('rank', len(missing))} {named}." if missing else ""
 
 
 def _first(header: list[str], rows: list[list[str]], most: int) -> Table:

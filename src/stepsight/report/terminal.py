@@ -12,10 +12,12 @@ from stepsight.summary.formats import clip, printable
 WIDTH, HEIGHT = 100, 45
 _MIN_NAME, _MAX_NAME = 30, 60
 _MAX_PARAGRAPH = 1000
-_GLUE = "\N{NO-BREAK SPACE}"  # Keeps words on one line.
+_NO_BREAK = "\N{NO-BREAK SPACE}"  # Keeps words on one line.
 
 
 class _Detail(NamedTuple):
+    """How many findings and rows the text shows."""
+
     explained: int  # Findings with their evidence.
     fixed: int  # Findings with their fix.
     phases: int
@@ -25,11 +27,11 @@ class _Detail(NamedTuple):
 
 # The first that fits the screen is used. Notes are never dropped, since they say which figures to distrust.
 _DETAILS = (
-    _Detail(3, 3, 10, 5, 3),
-    _Detail(2, 3, 6, 5, 3),
-    _Detail(1, 3, 5, 3, 2),
-    _Detail(1, 2, 5, 3, 0),
-    _Detail(1, 1, 5, 3, 0),
+    _Detail(explained=3, fixed=3, phases=10, kernels=5, advice=3),
+    _Detail(explained=2, fixed=3, phases=6, kernels=5, advice=3),
+    _Detail(explained=1, fixed=3, phases=5, kernels=3, advice=2),
+    _Detail(explained=1, fixed=2, phases=5, kernels=3, advice=0),
+    _Detail(explained=1, fixed=1, phases=5, kernels=3, advice=0),
 )
 
 
@@ -62,9 +64,9 @@ def _lines(summary: Summary, detail: _Detail) -> list[str]:
 def _findings(summary: Summary, detail: _Detail) -> list[str]:
     lines = []
     for index, finding in enumerate(summary.findings or ()):
-        gain = ", ".join(filter(None, (findings.gain(summary, finding), findings.share(summary, finding))))
-        head = f"  {index + 1}. {findings.title(finding)}"
-        lines.append(clip(head, WIDTH - len(gain) - 3) + (gain and f" ({gain})"))
+        gain = findings.gain_and_share(summary, finding)
+        head = clip(f"  {index + 1}. {findings.title(finding)}", WIDTH - len(gain) - 3)
+        lines.append(f"{head} ({gain})" if gain else head)
         if index < detail.explained:
             lines += _wrap(finding.message, "     ", "     ")
         if index < detail.fixed:
@@ -77,24 +79,25 @@ def _headlines(summary: Summary) -> list[str]:
     for row in view.headlines(summary):
         head = f"  {row.label:<17}{row.value:>11}   "
         lines += _wrap(row.detail, head, " " * len(head)) or [head]
-    shares = [f"{part.pct:.0f}% {part.name}".replace(" ", _GLUE) for part in view.parts(summary) if part.pct >= 0.5]
+    shares = [f"{part.pct:.0f}% {part.name}".replace(" ", _NO_BREAK) for part in view.parts(summary) if part.pct >= 0.5]
     split = _wrap(", ".join(shares), f"  {'time on the GPU':<17}", " " * 19)
-    return lines + [line.replace(_GLUE, " ") for line in split]
+    return lines + [line.replace(_NO_BREAK, " ") for line in split]
 
 
 def _table(table: tables.Table) -> list[str]:
     if not table.rows:
         return []
     name, *figures = table.header
-    rows = [[name + f" ({table.more} more not shown)" * bool(table.more), *figures], *table.rows]
+    if table.more:
+        name += f" ({table.more} more not shown)"
+    rows = [[name, *figures], *table.rows]
     widths = [min(max(map(len, column)), _MAX_NAME) for column in zip(*rows, strict=True)]
     widths[0] = min(widths[0], max(WIDTH - 2 - sum(width + 3 for width in widths[1:]), _MIN_NAME))
-    aligned = [str.ljust] + [str.rjust] * len(figures)
-    return [
-        "  "
-        + "   ".join(align(clip(cell, width), width) for cell, width, align in zip(row, widths, aligned, strict=True))
-        for row in rows
-    ]
+    lines = []
+    for row in rows:
+        first, *others = (clip(cell, width) for cell, width in zip(row, widths, strict=True))
+        lines.append("  " + "   ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
+    return lines
 
 
 def _wrap(text: str, first: str, later: str) -> list[str]:

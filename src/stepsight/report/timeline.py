@@ -17,6 +17,8 @@ _WORTH_NAMING_PCT = 6
 
 
 class Name(NamedTuple):
+    """A label on a span that is wide enough for one."""
+
     text: str
     left_pct: float
     width_pct: float
@@ -25,6 +27,8 @@ class Name(NamedTuple):
 
 
 class Track(NamedTuple):
+    """One lane, as SVG paths and labels."""
+
     group: str
     name: str
     rows: int
@@ -33,6 +37,8 @@ class Track(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """What timeline.html.j2 draws."""
+
     heading: str
     notes: list[str]
     length: str
@@ -52,7 +58,8 @@ def picture(summary: Summary, longest_name: int) -> Picture | None:
         legend["other foreign"] = f"faded: of another {timeline.of}"
     data = json.dumps(msgspec.to_builtins(timeline), ensure_ascii=False, separators=(",", ":"))
     tracks = [_track(timeline, lane) for lane in timeline.lanes]
-    return Picture(_heading(summary, timeline), _notes(timeline), as_ms(timeline.length_ms), legend, tracks, data)
+    heading, length = _heading(summary, timeline), as_ms(timeline.length_ms)
+    return Picture(heading=heading, notes=_notes(timeline), length=length, legend=legend, tracks=tracks, data=data)
 
 
 def _heading(summary: Summary, timeline: Timeline) -> str:
@@ -60,7 +67,7 @@ def _heading(summary: Summary, timeline: Timeline) -> str:
         return "Timeline of the whole capture"
     which = f"one {timeline.of}" if timeline.number is None else f"{timeline.of} {timeline.number}"
     count = summary.steps.count or 1
-    return f"Timeline of {which}" + f", the median of {count}" * (count > 1)
+    return f"Timeline of {which}, the median of {count}" if count > 1 else f"Timeline of {which}"
 
 
 def _notes(timeline: Timeline) -> list[str]:
@@ -68,7 +75,7 @@ def _notes(timeline: Timeline) -> list[str]:
         f"The host runs {as_ms(timeline.host_shift_ms)} ahead of the GPU. Its lanes are moved by that much, "
         "to stand above the work that they launched."
     )
-    return [shifted] * bool(timeline.host_shift_ms) + timeline.notes
+    return [shifted, *timeline.notes] if timeline.host_shift_ms else timeline.notes
 
 
 def _track(timeline: Timeline, lane: Lane) -> Track:
@@ -77,8 +84,9 @@ def _track(timeline: Timeline, lane: Lane) -> Track:
     for start, length, row, index in zip(lane.start_ns, lane.length_ns, lane.row, lane.label, strict=True):
         label, left, width = timeline.labels[index], start * scale, length * scale
         if width >= _WORTH_NAMING_PCT:
-            names.append(Name(label.name, left, width, row, label.kind == "range"))
-        drawn = width - 0.1 * (width > 1)  # A hairline parts long neighbours.
-        lines[label.kind + " foreign" * label.foreign].append(f"M{left:.2f} {row}.5h{drawn:.3g}")
+            names.append(Name(label.name, left_pct=left, width_pct=width, row=row, is_range=label.kind == "range"))
+        drawn = width - 0.1 if width > 1 else width  # A hairline parts long neighbours.
+        style = f"{label.kind} foreign" if label.foreign else label.kind
+        lines[style].append(f"M{left:.2f} {row}.5h{drawn:.3g}")
     paths = {style: "".join(own) for style, own in lines.items()}
-    return Track(lane.group, lane.name, max(lane.row, default=0) + 1, paths, names)
+    return Track(lane.group, lane.name, rows=max(lane.row, default=0) + 1, paths=paths, names=names)

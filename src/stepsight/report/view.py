@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stepsight.markers import SERVING
 from stepsight.report import findings, serving
 from stepsight.summary import Summary
-from stepsight.summary.formats import as_count, as_ms, as_pct, per_unit
+from stepsight.summary.formats import as_count, as_ms, as_pct, per_unit, plural
 
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
 KINDS = {
@@ -22,12 +22,16 @@ _TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute", "torch": "torch.pro
 
 
 class Headline(NamedTuple):
+    """One of the main figures, such as the step time."""
+
     label: str
     value: str
     detail: str
 
 
 class Part(NamedTuple):
+    """One kind of work's share of the GPU's time."""
+
     kind: str
     name: str
     time: str
@@ -37,12 +41,12 @@ class Part(NamedTuple):
 def title(summary: Summary) -> str:
     steps = summary.steps
     step = "call" if steps.stage == SERVING else "step"
-    what = "whole capture" if steps.count is None else f"{steps.count} {step}{'s' * (steps.count != 1)}"
+    what = "whole capture" if steps.count is None else f"{steps.count} {plural(step, steps.count)}"
     tool = _TOOLS.get(summary.source.tool, summary.source.tool)
-    if summary.source.tool != "ncu":
-        tool += " and Nsight Compute" * (summary.ncu is not None)
-    elif steps.count is None:
-        what = f"{summary.gpu.kernel_count} launch{'es' * (summary.gpu.kernel_count != 1)}"
+    if summary.source.tool != "ncu" and summary.ncu is not None:
+        tool += " and Nsight Compute"
+    if summary.source.tool == "ncu" and steps.count is None:
+        what = f"{summary.gpu.kernel_count} {plural('launch', summary.gpu.kernel_count)}"
     if steps.stage and step == "step":
         what += f" of {steps.stage}"
     if steps.first is not None:
@@ -66,9 +70,11 @@ def headlines(summary: Summary) -> list[Headline]:
         rows = [Headline(*row) for row in serving.headlines(summary.serving)]
     elif steps.count is None:
         rows = [Headline("duration", as_ms(summary.window_ms), "")]
+    elif steps.slowdown_pct is None:
+        rows = [Headline("step time", as_ms(steps.mean_ms), "")]
     else:
-        slowdown = "" if steps.slowdown_pct is None else f"{steps.slowdown_pct:+.1f}% on the unprofiled "
-        rows = [Headline("step time", as_ms(steps.mean_ms), slowdown and slowdown + as_ms(steps.baseline_ms))]
+        overhead = f"{steps.slowdown_pct:+.1f}% on the unprofiled {as_ms(steps.baseline_ms)}"
+        rows = [Headline("step time", as_ms(steps.mean_ms), overhead)]
     if gpu.kernel_count is None:
         return rows
     unit = per_unit(summary)

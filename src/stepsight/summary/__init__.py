@@ -123,7 +123,9 @@ class Summary(Struct, kw_only=True):
 
     def per_step(self, total: float | None) -> float | None:
         """A total as it is shown: per `unit`, or whole where there is none."""
-        return None if total is None else total / ((self.unit and self.steps.count) or 1)
+        if total is None:
+            return None
+        return total / self.steps.count if self.unit and self.steps.count else float(total)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))
@@ -137,5 +139,5 @@ class Summary(Struct, kw_only=True):
 
 def window_files(summary: Summary, folder: Path, upload_raw: bool) -> list[Path]:
     """What a tracker may upload. The cap on disk use can have taken the raw capture."""
-    raw = folder / summary.source.file
-    return [folder / SUMMARY_FILE, folder / PAGE_FILE] + [raw] * (upload_raw and raw.exists())
+    files, raw = [folder / SUMMARY_FILE, folder / PAGE_FILE], folder / summary.source.file
+    return [*files, raw] if upload_raw and raw.exists() else files

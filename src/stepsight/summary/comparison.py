@@ -12,6 +12,8 @@ Unit = Literal["step", "call", "capture", "launch"]
 
 
 class Side(Struct):
+    """One of the two runs: where it came from, and what it counts."""
+
     path: str
     tool: str
     devices: list[str]
@@ -21,6 +23,8 @@ class Side(Struct):
 
 
 class Change(Struct):
+    """One time before and after, and whether the difference is more than noise."""
+
     before_ms: float
     after_ms: float
     change_ms: float
@@ -31,7 +35,7 @@ class Change(Struct):
 
 
 class Figure(Struct):
-    """`name` is a path in the summary. Times, counts and bytes are per unit."""
+    """A figure before and after. `name` is its path in the summary. Times, counts and bytes are per unit."""
 
     name: str
     before: float | None
@@ -65,6 +69,8 @@ class FindingChange(Struct):
 
 
 class Gate(Struct):
+    """The result of `--fail-if-slower`."""
+
     limit_pct: float
     passed: bool | None  # None where there is no step time to judge.
     message: str

@@ -8,12 +8,16 @@ Evidence = dict[str, float | int | str]
 
 
 class Source(Struct, omit_defaults=True):
+    """The tool that recorded the window, and the capture's file name."""
+
     tool: str
     file: str
     max_disk_gb: float | None = None  # The cap that the job set. Without one, the capture is never removed.
 
 
 class Steps(Struct):
+    """Which steps the window holds, and how long one takes with and without the profiler."""
+
     first: int | None = None
     count: int | None = None
     mean_ms: float | None = None
@@ -25,12 +29,16 @@ class Steps(Struct):
 
 
 class Phase(Struct):
+    """The host's time in a named range, and the GPU's time for the kernels and copies launched in it."""
+
     host_ms: float
     gpu_ms: float | None
     copy_ms: float | None
 
 
 class Gpu(Struct):
+    """The window's kernels, and how busy they kept the GPUs."""
+
     kernel_count: int | None = None
     kernel_ms: float | None = None
     graph_ms: float | None = None
@@ -39,6 +47,8 @@ class Gpu(Struct):
 
 
 class Tensor(Struct):
+    """Tensor-core use: the share of kernel time, and the activity that counters measured."""
+
     kernel_time_pct: float | None = None
     unknown_time_pct: float | None = None
     active_pct: float | None = None
@@ -46,6 +56,8 @@ class Tensor(Struct):
 
 
 class Transfers(Struct):
+    """The copies in one direction."""
+
     count: int | None = None
     bytes: int | None = None
     ms: float | None = None
@@ -54,6 +66,8 @@ class Transfers(Struct):
 
 
 class Copies(Struct):
+    """Copies by direction, and the part of their time that no kernel hides."""
+
     h2d: Transfers = field(default_factory=Transfers)
     d2h: Transfers = field(default_factory=Transfers)
     d2d: Transfers = field(default_factory=Transfers)
@@ -73,6 +87,8 @@ class Breakdown(Struct):
 
 
 class Finding(Struct):
+    """Something to fix: the evidence, the fix and its gain. docs/findings.md lists the kinds."""
+
     id: str
     lost_ms: float  # What the fix could win back, over the window and with the profiler off.
     message: str
@@ -83,6 +99,8 @@ class Finding(Struct):
 
 
 class Ncu(Struct):
+    """How much of the window Nsight Compute measured."""
+
     file: str
     launch_count: int
     coverage_pct: float | None
@@ -90,11 +108,15 @@ class Ncu(Struct):
 
 
 class Stall(Struct):
+    """A reason for which a kernel's warps stalled, and its share of their cycles."""
+
     reason: str
     pct: float
 
 
 class Advice(Struct):
+    """The result of one of Nsight Compute's own rules."""
+
     rule: str
     title: str | None
     message: str
@@ -103,6 +125,8 @@ class Advice(Struct):
 
 
 class SourceLine(Struct):
+    """A line of a kernel's source, and its share of the warp samples."""
+
     file: str
     line: int
     text: str | None
@@ -110,6 +134,8 @@ class SourceLine(Struct):
 
 
 class Kernel(Struct):
+    """One row of the kernel table: all the launches of one name."""
+
     name: str
     short_name: str
     count: int
@@ -147,6 +173,8 @@ class Percentiles(Struct):
 
 
 class Handler(Struct):
+    """The calls of one profiled function in a server."""
+
     calls: int
     failed: int
     cancelled: int
@@ -155,6 +183,8 @@ class Handler(Struct):
 
 
 class Serving(Handler):
+    """A server's window: all of its calls, their throughput and what each costs the GPU."""
+
     pid: int | None
     unfinished: int
     unprofiled_p50_ms: float | None

@@ -1,11 +1,8 @@
-"""Figures as text."""
+"""Formats times, sizes and shares as text, for the findings, the reports and the trackers."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
+from stepsight.summary import Summary
 
 NOT_MEASURED = "n/a"
 DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
@@ -36,12 +33,24 @@ def as_size(value: float | None) -> str:
 
 
 def as_count(summary: Summary, total: int) -> str:
-    return f"{summary.per_step(total):.1f}".removesuffix(".0")
+    return as_number(summary.per_step(total))
+
+
+def as_number(value: float | None) -> str:
+    return NOT_MEASURED if value is None else f"{value:.1f}".removesuffix(".0")
+
+
+def plural(noun: str, count: int | None) -> str:
+    if count == 1:
+        return noun
+    return f"{noun}es" if noun.endswith("ch") else f"{noun}s"
 
 
 def per_unit(summary: Summary) -> str:
     """The words that follow a figure from `Summary.per_step`."""
-    return f" per {summary.unit}" if summary.unit else " in the window" if summary.serving else ""
+    if summary.unit:
+        return f" per {summary.unit}"
+    return " in the window" if summary.serving else ""
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ from stepsight.summary.figures import Finding
 _MAX_RUNS = 12
 
 
-class Laps(Struct):
+class StepTimes(Struct):
     """A rank's steps one by one, on its GPU's clock where it has one. A long window gives its first steps."""
 
     numbers: list[int] | None
@@ -20,7 +20,7 @@ class Laps(Struct):
 
 
 class Rank(Struct):
-    """Times are per step."""
+    """One row of the table of ranks. Times are per step."""
 
     rank: int
     step_ms: float | None
@@ -32,11 +32,13 @@ class Rank(Struct):
     kernel_ms: float | None = None  # The part of the work in which the GPU computed.
     host_ms: dict[str, float] = {}  # The rest of the work, by the phase that the host was in. "" is no phase.
     gpu_ms: dict[str, float] = {}  # Its kernels, less the communication, by the phase that launched them.
-    laps: Laps | None = None
+    laps: StepTimes | None = None
     ended: str | None = None  # Why its window was cut short.
 
 
 class Ranks(Struct):
+    """The ranks that were recorded, and which of them holds the others back."""
+
     world_size: int | None
     rows: list[Rank]
     straggler: int | None
@@ -56,5 +58,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank])
     named = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_MAX_RUNS]]
+    text = f"{'ranks' if len(ordered) > 1 else 'rank'} {', '.join(named)}"
     more = sum(map(len, runs[_MAX_RUNS:]))
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(named)}" + f" and {more} more" * bool(more)
+    return f"{text} and {more} more" if more else text

@@ -1,4 +1,4 @@
-"""The cap on disk use. Only raw captures that their own job let go of are removed, the oldest first."""
+"""The cap on disk use. It removes the oldest raw captures, except those that a job holds for an upload."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ class _Capture(NamedTuple):
 
 
 class _SummaryHead(msgspec.Struct):
+    """The only part of a summary that the cap reads."""
+
     source: Source
 
 

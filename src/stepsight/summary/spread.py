@@ -8,7 +8,10 @@ from msgspec import Struct
 
 
 class Spread(Struct):
-    """Errors are standard errors, in percent of their figure. Where one is missing, it is not known."""
+    """What a comparison needs to tell noise from change.
+
+    Errors are standard errors, in percent of their figure. Where one is missing, it is not known.
+    """
 
     step_ms: list[float] = []  # Or calls' latencies. A long window is thinned to means of runs, or evenly spaced calls.
     optimizer_steps: int | None = None  # The steps in which an optimizer ran, if any is marked.

@@ -8,6 +8,8 @@ TENSOR_CORE_KINDS = {True: "tensor", False: "other", None: "unknown"}  # `Label.
 
 
 class Label(Struct, omit_defaults=True):
+    """What a span is. Spans that are alike share one label."""
+
     name: str  # Empty for merged spans whose names differ.
     kind: str  # range, tensor, unknown, other, communication, copy or idle.
     foreign: bool = False  # It belongs to another step or call.
@@ -15,7 +17,7 @@ class Label(Struct, omit_defaults=True):
 
 
 class Lane(Struct):
-    """The lists are columns, with one entry a span, in order of time."""
+    """One row of the picture. The lists are columns, with one entry a span, in order of time."""
 
     group: str
     name: str
@@ -27,6 +29,8 @@ class Lane(Struct):
 
 
 class Timeline(Struct):
+    """The host's and the GPUs' lanes for the median step or call, or else for the whole capture."""
+
     of: str  # step, call or capture.
     number: int | None
     length_ms: float

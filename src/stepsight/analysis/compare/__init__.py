@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from stepsight.analysis.compare.cautions import cautions_of
 from stepsight.analysis.compare.headline import headline
-from stepsight.analysis.compare.likeness import cautions_of
 from stepsight.analysis.compare.run import Run
 from stepsight.analysis.compare.tables import kernel_changes, phase_changes
 from stepsight.analysis.findings import RULES
@@ -37,16 +37,17 @@ def compare_runs(before: Run, after: Run) -> Comparison:
     cautions = list(cautions_of(before, after))
     notes: list[str] = []
     basis, change = headline(before, after, cautions, notes)
-    have_totals = alike and (unit != "launch" or change is not None)
-    figures = _figures(before, after, _SERVING * alike + _SHARES, per_unit=False)
-    figures += _figures(before, after, _TOTALS * have_totals, per_unit=True)
+    figures = _figures(before, after, _SERVING + _SHARES if alike else _SHARES, per_unit=False)
+    if alike and (unit != "launch" or change is not None):
+        figures += _figures(before, after, _TOTALS, per_unit=True)
     # A server's window is as long as its traffic makes it, so its parts say nothing of a call.
     have_parts = alike and unit != "call" and all(run.summary.breakdown for run in runs)
     parts = tuple(f"breakdown.{name}" for name in Breakdown.__struct_fields__ if have_parts)
     timelines = alike and not (before.is_ncu or after.is_ncu)
     step_ms = min(change.before_ms, change.after_ms) if change else 0
     phases, outside = phase_changes(before, after, step_ms) if timelines else ([], None)
-    kernels = kernel_changes(before, after, unit == "launch") if before.has_gpu and after.has_gpu else []
+    on_gpus = before.has_gpu and after.has_gpu
+    kernels = kernel_changes(before, after, per_launch=unit == "launch") if on_gpus else []
     judged = [each for row in phases for each in (row.host, row.gpu, row.copy) if each] + [row.time for row in kernels]
     doubtful = any(each.verdict != "same" and not each.spread_known for each in judged)
     if doubtful and (change is None or change.spread_known):  # Otherwise the headline's note says it.
@@ -96,9 +97,12 @@ def _findings(before: Run, after: Run, notes: list[str]) -> list[FindingChange] 
     rows = []
     for id in ids:
         then, now = ([finding for finding in found if finding.id == id] for found in (old, new))
-        status: Literal["fixed", "new", "remaining"] = "remaining" if then and now else "fixed" if then else "new"
+        status: Literal["fixed", "new", "remaining"] = "remaining"
+        if not (then and now):
+            status = "fixed" if then else "new"
         latest = (now or then)[0]
-        rows.append(FindingChange(id, status, latest.title, latest.fix, _gain(before, then), _gain(after, now)))
+        old_ms, new_ms = _gain(before, then), _gain(after, now)
+        rows.append(FindingChange(id, status, title=latest.title, fix=latest.fix, before_ms=old_ms, after_ms=new_ms))
     return sorted(rows, key=lambda row: -max(row.before_ms or 0, row.after_ms or 0))
 
 

@@ -31,7 +31,7 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
     elif before.unit == "capture":
         basis, times = "duration", [run.summary.window_ms for run in runs]
     else:
-        basis, times = _paces(before, after, cautions, notes)
+        basis, times = _step_times(before, after, cautions, notes)
     old, new = map(positive, times)
     if not (old and new):
         cautions.append(f"{after.path if old else before.path} has no time above zero to compare.")
@@ -42,10 +42,10 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
         before.estimate(old, before.spread.step_error_pct), after.estimate(new, after.spread.step_error_pct), drift
     )
     if change.spread_known:
-        notes.append(
-            f"Noise is the 95% interval from the {before.unit}s' spread, widened by {drift}% for drift between runs."
-            + " A busy host can drift by far more." * (drift == HOST_DRIFT_PCT)
-        )
+        note = f"Noise is the 95% interval from the {before.unit}s' spread, widened by {drift}% for drift between runs."
+        if drift == HOST_DRIFT_PCT:
+            note += " A busy host can drift by far more."
+        notes.append(note)
     else:
         lacking = [name for name, run in (("before", before), ("after", after)) if run.spread.step_error_pct is None]
         notes.append(
@@ -55,26 +55,27 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
     return basis, change
 
 
-def _paces(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis, list[float | None]]:
+def _step_times(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis, list[float | None]]:
     """The profiled times, unless the profiler cost the two runs differently and both were also timed without it."""
     basis: Basis = "latency" if before.unit == "call" else "step"
-    profiled, bare = [_profiled(before), _profiled(after)], [_unprofiled(before), _unprofiled(after)]
-    (old, new), (old_bare, new_bare) = profiled, bare
-    if not (old and new and old_bare and new_bare):
+    profiled, unprofiled_times = [_profiled(before), _profiled(after)], [_unprofiled(before), _unprofiled(after)]
+    (old, new), (old_base, new_base) = profiled, unprofiled_times
+    if not (old and new and old_base and new_base):
         return basis, profiled
-    then, now = 100 * (old / old_bare - 1), 100 * (new / new_bare - 1)
+    then, now = 100 * (old / old_base - 1), 100 * (new / new_base - 1)
     costs = f"The profiled time is {then:+.0f}% on the unprofiled before, and {now:+.0f}% after"
     # Under one tool, a window that outgrew its baseline may be a job that slowed down, and must not be excused.
     # Equal baselines are one measurement, which close windows of a job share.
-    flattered = then - now > _UNLIKE_SLOWDOWN_PCT and old_bare != new_bare
-    if (flattered or before.summary.source.tool != after.summary.source.tool) and _trusted(before) and _trusted(after):
+    overhead_fell = then - now > _UNLIKE_SLOWDOWN_PCT and old_base != new_base
+    tools_differ = before.summary.source.tool != after.summary.source.tool
+    if (overhead_fell or tools_differ) and _has_sound_baseline(before) and _has_sound_baseline(after):
         cautions.append(
             f"{costs}, so the verdict is on the unprofiled. The tables are of the profiled: {_both(old, new)}."
         )
         notes.append("Unprofiled times have no spread of their own, and borrow the window's.")
-        return "unprofiled_step", bare
+        return "unprofiled_step", unprofiled_times
     if abs(then - now) > _UNLIKE_SLOWDOWN_PCT:
-        cautions.append(f"{costs}. The verdict is on the profiled. Unprofiled: {_both(old_bare, new_bare)}.")
+        cautions.append(f"{costs}. The verdict is on the profiled. Unprofiled: {_both(old_base, new_base)}.")
     return basis, profiled
 
 
@@ -94,7 +95,7 @@ def _unprofiled(run: Run) -> float | None:
     return positive(summary.serving.unprofiled_p50_ms if summary.serving else summary.steps.baseline_ms)
 
 
-def _trusted(run: Run) -> bool:
+def _has_sound_baseline(run: Run) -> bool:
     """Whether a baseline is of the same work as the window. If the step time was edited, it no longer is."""
     steps = run.summary.steps
     if steps.mean_ms is None or steps.baseline_ms is None or steps.slowdown_pct is None:
@@ -109,16 +110,18 @@ def gate(comparison: Comparison, limit_pct: float) -> Gate:
     if change is None or change.change_pct is None or comparison.basis in ("duration", "kernel_time"):
         return Gate(
             limit_pct,
-            None,
-            "there is no step time to compare. Give two timelines that both have steps (see --step-range, and leave "
-            "out --whole), or that both have finished calls.",
+            passed=None,
+            message="there is no step time to compare. Give two timelines that both have steps (see --step-range, and "
+            "leave out --whole), or that both have finished calls.",
         )
     limit = f"the limit of {limit_pct:g}%"
     digits = next((each for each in (1, 2, 3) if round(change.change_pct, each) != limit_pct), 4)
     measured = f"{change.change_pct:+.{digits if change.change_pct else 1}f}%"
     if change.change_pct > limit_pct:
-        doubt = " It is within noise, though. Record more steps, or raise the limit." * (change.verdict == "same")
-        return Gate(limit_pct, False, f"{measured} is over {limit}.{doubt}")
-    could_be_over = change.change_ms and 100 * (change.change_ms + change.noise_ms) / change.before_ms > limit_pct
-    doubt = " Noise could hide a slowdown over it." * bool(could_be_over)
-    return Gate(limit_pct, True, f"{measured} is within {limit}.{doubt}")
+        doubt = (
+            " It is within noise, though. Record more steps, or raise the limit." if change.verdict == "same" else ""
+        )
+        return Gate(limit_pct, passed=False, message=f"{measured} is over {limit}.{doubt}")
+    could_be_over = change.change_ms != 0 and 100 * (change.change_ms + change.noise_ms) / change.before_ms > limit_pct
+    doubt = " Noise could hide a slowdown over it." if could_be_over else ""
+    return Gate(limit_pct, passed=True, message=f"{measured} is within {limit}.{doubt}")

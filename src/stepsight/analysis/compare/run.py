@@ -13,6 +13,8 @@ from stepsight.summary.spread import Spread
 
 @dataclass(frozen=True)
 class Run:
+    """A summary and the path that it came from. It turns totals into figures per step, call or launch."""
+
     summary: Summary
     path: str
 

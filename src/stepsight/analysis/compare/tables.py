@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from stepsight.analysis.compare.run import Run
-from stepsight.analysis.kernel_names import spelling_free
+from stepsight.analysis.kernel_names import normalized_name
 from stepsight.analysis.noise import Estimate, judge
 from stepsight.summary import Kernel, Phase
 from stepsight.summary.comparison import Change, KernelChange, PhaseChange
@@ -37,7 +37,7 @@ def phase_changes(before: Run, after: Run, step_ms: float) -> tuple[list[PhaseCh
             for part in ("gpu", "copy")
         )
         rows.append(PhaseChange(name, _status(name in old, name in new), host, gpu, copy))
-    rows.sort(key=lambda row: min(_rank(each) for each in (row.host, row.gpu, row.copy) if each))
+    rows.sort(key=lambda row: min(_largest_change_first(each) for each in (row.host, row.gpu, row.copy) if each))
     then, now = _outside(before), _outside(after)
     return rows, judge(then, now, HOST_DRIFT_PCT, tests, least) if rows and then and now else None
 
@@ -75,7 +75,7 @@ def kernel_changes(before: Run, after: Run, per_launch: bool) -> list[KernelChan
         for (old, new), (old_time, new_time) in zip(pairs, times, strict=True)
     ]
     # Per launch, only a kernel that both sides have says anything of speed.
-    return sorted(rows, key=lambda row: (per_launch and row.status != "both", _rank(row.time)))
+    return sorted(rows, key=lambda row: (per_launch and row.status != "both", _largest_change_first(row.time)))
 
 
 def _pairs(old: list[Kernel], new: list[Kernel]) -> Iterator[tuple[list[Kernel], list[Kernel]]]:
@@ -84,7 +84,7 @@ def _pairs(old: list[Kernel], new: list[Kernel]) -> Iterator[tuple[list[Kernel],
     groups: dict[object, tuple[list[Kernel], list[Kernel]]] = defaultdict(lambda: ([], []))
     for side, rows in enumerate((old, new)):
         for row in rows:
-            groups[row.name if row.name in shared else spelling_free(row.name) or row.name][side].append(row)
+            groups[row.name if row.name in shared else normalized_name(row.name) or row.name][side].append(row)
     for gone, added in groups.values():
         if gone and added:
             yield gone, added
@@ -102,8 +102,10 @@ def _time(run: Run, rows: list[Kernel], per_launch: bool) -> Estimate:
 
 
 def _status(before: bool, after: bool) -> Literal["new", "gone", "both"]:
-    return "both" if before and after else "gone" if before else "new"
+    if before and after:
+        return "both"
+    return "gone" if before else "new"
 
 
-def _rank(change: Change) -> tuple[bool, float, float]:
+def _largest_change_first(change: Change) -> tuple[bool, float, float]:
     return change.verdict == "same", -abs(change.change_ms), -change.after_ms

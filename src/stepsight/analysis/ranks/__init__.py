@@ -28,7 +28,7 @@ def merge_ranks(parts: Sequence[_S], missing: Sequence[int] = ()) -> _S:
     absent = {*missing, *(rank for ranks, _ in groups for rank in ranks.missing)} - {row.rank for row in rows}
     own = lowest.findings if len(first.rows) == 1 else first.own_findings
     world_size = next((ranks.world_size for ranks, _ in groups if ranks.world_size), None)
-    merged = Ranks(world_size, rows, None, sorted(absent), first.summed, own_findings=own if len(rows) > 1 else None)
+    merged = Ranks(world_size, rows, straggler=None, missing=sorted(absent), summed=first.summed)
     summary = replace(lowest, ranks=merged, findings=own)
 
     # Each profiler slows its rank by an amount of its own, so only ranks with the same one can be compared.
@@ -36,6 +36,7 @@ def merge_ranks(parts: Sequence[_S], missing: Sequence[int] = ()) -> _S:
     alike = [row for row in rows if row.tool == tool]
     skew_ms = start_skew_ms(rows[0], rows)
     if len(rows) > 1:
+        merged.own_findings = own
         merged.straggler = blame(summary, rows[0], find_straggler(alike), skew_ms)
     merged.notes = _notes(summary, merged, alike, skew_ms)
     summary.notes = merged.notes + [note for note in lowest.notes if note not in first.notes]
@@ -61,10 +62,11 @@ def _notes(summary: Summary, ranks: Ranks, alike: list[Rank], skew_ms: float) ->
         notes.append(f"Another profiler recorded {name_ranks(unlike)}, so the search for a straggler left that out.")
     if len(rows) == 1 and not ranks.missing and rows[0].rank == 0 and ranks.world_size:
         notes.append(f'This is rank 0 of {ranks.world_size}. To look for a straggler, record more: ranks="all".')
-    elif blind := [row.rank for row in rows if row.communication_ms is None]:
+    elif untraced := [row.rank for row in rows if row.communication_ms is None]:
         notes.append(
-            f"No collective was traced on {name_ranks(blind)}, so work and communication are unknown there: nsys sees "
-            "NCCL's and torch.profiler gloo's too. Only a rank that is late for the backward pass can then be named."
+            f"No collective was traced on {name_ranks(untraced)}, so work and communication are unknown there: "
+            "nsys sees NCCL's and torch.profiler gloo's too. Only a rank that is late for the backward pass can then "
+            "be named."
         )
     if ranks.straggler is None and (found := suspect(alike)):
         notes.append(

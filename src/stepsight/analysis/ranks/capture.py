@@ -9,7 +9,7 @@ from stepsight.analysis import analyse_with_scope, conclude
 from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.analysis.ranks.row import rank_row
-from stepsight.analysis.ranks.split import Members, without
+from stepsight.analysis.ranks.split import CaptureRanks, without
 from stepsight.errors import StepsightError
 from stepsight.readers.ncu.launches import Counters
 from stepsight.readers.tables import Capture
@@ -22,7 +22,7 @@ ASSUMED = "The capture does not give its processes' ranks, so they are numbered 
 def summarize_capture(
     capture: Capture,
     name: str,
-    members: Members,
+    members: CaptureRanks,
     *,
     whole: bool,
     pattern: re.Pattern[str] | None,
@@ -36,28 +36,33 @@ def summarize_capture(
 
     ranks = list(members.processes)
     split = len(ranks) > 1 and not (whole or members.assumed)  # Or else the figures are those of the whole file.
-    top = capture
-    for lowest in ranks[:-1] if split else ():
-        with suppress(StepsightError):  # A rank that died may have left no whole step.
-            summary, scope = analyse_with_scope(top := part(lowest), name, whole, pattern)
+    while True:  # The figures are of the lowest rank that has any: a rank that died may have left no whole step.
+        shown = part(ranks[0]) if split else capture
+        try:
+            summary, scope = analyse_with_scope(shown, name, whole, pattern)
             break
-        ranks.remove(lowest)
-    else:
-        summary, scope = analyse_with_scope(top := part(ranks[0]) if split else capture, name, whole, pattern)
+        except StepsightError:
+            if not split or len(ranks) == 1:
+                raise
+            del ranks[0]
     if ncu is not None:
         merge_counters(summary, scope.counted.kernels, *ncu)
-    conclude(top, scope, summary)
+    conclude(shown, scope, summary)
     if not ranks or members.world_size == 1 or scope.calls is not None:
         return summary
 
-    rows = [rank_row(ranks.pop(0), top, scope, summary)] if split or len(ranks) == 1 else []
+    rows = [rank_row(ranks.pop(0), shown, scope, summary)] if split or len(ranks) == 1 else []
     summed = not rows
     for rank in ranks:
         with suppress(StepsightError):
-            own, own_scope = analyse_with_scope(own_capture := part(rank), name, whole, pattern)
+            own_capture = part(rank)
+            own, own_scope = analyse_with_scope(own_capture, name, whole, pattern)
             rows.append(rank_row(rank, own_capture, own_scope, own))
     if not rows:
         return summary
-    summary.notes += [ASSUMED] * members.assumed
-    summary.ranks = Ranks(members.world_size, rows, None, [], own_findings=summary.findings, summed=summed)
+    if members.assumed:
+        summary.notes.append(ASSUMED)
+    summary.ranks = Ranks(
+        members.world_size, rows, own_findings=summary.findings, summed=summed, straggler=None, missing=[]
+    )
     return merge_ranks([summary])

@@ -13,13 +13,13 @@ from stepsight.analysis.phases import phase_names
 from stepsight.analysis.ranks.split import without
 from stepsight.analysis.steps import Scope, launched_in
 from stepsight.analysis.units import duration, ms
-from stepsight.readers.tables import UNKNOWN, Capture
+from stepsight.readers.tables import UNKNOWN, Capture, rows_named
 from stepsight.summary import Summary
-from stepsight.summary.ranks import Laps, Rank
+from stepsight.summary.ranks import Rank, StepTimes
 
-MAX_LAPS = 200
+MAX_STEPS = 200
 _MAX_PHASES = 16
-_UNCLOSED = "The recording ended before its window did, so it may have died or been stuck."
+_ENDED_EARLY = "The recording ended before its window did, so it may have died or been stuck."
 _ON_HOST = ("gloo:", "mpi:")  # torch's ranges around collectives that run on the host.
 _NO_PHASES = (*_ON_HOST, "nccl", "FSDP::", "FullyShardedDataParallel.")
 
@@ -28,11 +28,12 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
     window, count = scope.window, scope.steps.count or 1
     if scope.step_ranges is not None:  # An nsys report also holds the ranks that were not chosen.
         present = {int(process) for rows in (*capture.work, capture.ranges) for process in rows["process"].unique()}
-        capture = without(capture, present - set(scope.host)) if present - set(scope.host) else capture
-    talks = _communicating(capture.kernels)
-    computing = intersect(covering(capture.kernels[~talks], capture.graphs), window)
-    on_host = capture.ranges[_named(capture.ranges, _ON_HOST)]
-    communication = intersect(covering(capture.kernels[talks], on_host), window)
+        if others := present - set(scope.host):
+            capture = without(capture, others)
+    collective = rows_named(capture.kernels, is_communication)
+    computing = intersect(covering(capture.kernels[~collective], capture.graphs), window)
+    on_host = capture.ranges[rows_named(capture.ranges, lambda name: name.startswith(_ON_HOST))]
+    communication = intersect(covering(capture.kernels[collective], on_host), window)
     exposed = subtract(communication, computing)
     phases = _phases(scope)
     traced = bool(len(communication))
@@ -48,7 +49,7 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
     for spans in phases.values():
         rest = subtract(rest, spans)
     has_gpu = summary.gpu.busy_pct is not None
-    kernels = scope.counted.kernels[~_communicating(scope.counted.kernels)]
+    kernels = scope.counted.kernels[~rows_named(scope.counted.kernels, is_communication)]
     gpu = {name: duration(kernels[launched_in(kernels, dict.fromkeys(scope.host, at))]) for name, at in phases.items()}
     return Rank(
         rank=rank,
@@ -61,27 +62,19 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
         kernel_ms=per_step(length(computing)) if has_gpu else None,
         host_ms=host | {"": per_step(length(rest))},
         gpu_ms={name: per_step(time) for name, time in gpu.items() if time},
-        laps=_laps(scope, waiting),
-        ended=_UNCLOSED if _is_unclosed(capture) else None,
+        laps=_step_times(scope, waiting),
+        ended=_ENDED_EARLY if _ended_early(capture) else None,
     )
 
 
-def _is_unclosed(capture: Capture) -> bool:
+def _ended_early(capture: Capture) -> bool:
     marks = {name.partition(" ")[0] for name in capture.ranges.loc[capture.ranges["own"], "name"].unique()}
     return markers.WINDOW in marks and markers.WINDOW_END not in marks
 
 
-def _communicating(kernels: pd.DataFrame) -> pd.Series[bool]:
-    return kernels["name"].isin([name for name in kernels["name"].unique() if is_communication(name)])
-
-
-def _named(ranges: pd.DataFrame, prefixes: tuple[str, ...]) -> pd.Series[bool]:
-    return ranges["name"].isin([name for name in ranges["name"].unique() if name.startswith(prefixes)])
-
-
 def _phases(scope: Scope) -> dict[str, Intervals]:
     ranges = scope.counted.ranges
-    ranges = ranges[ranges["process"].isin(scope.host) & ~_named(ranges, _NO_PHASES)]
+    ranges = ranges[ranges["process"].isin(scope.host) & ~rows_named(ranges, lambda name: name.startswith(_NO_PHASES))]
     spans = {name: covering(ranges[ranges["name"] == name]) for name in phase_names(ranges, [])[:_MAX_PHASES]}
     return {name: inside for name, each in spans.items() if len(inside := intersect(each, scope.window))}
 
@@ -93,7 +86,7 @@ def _could_wait(phases: dict[str, Intervals], window: Intervals) -> Intervals | 
     return subtract(window, phases["data"]) if "data" in phases else None
 
 
-def _laps(scope: Scope, waiting: Intervals | None) -> Laps | None:
+def _step_times(scope: Scope, waiting: Intervals | None) -> StepTimes | None:
     """A step lasts until the work that it launched has ended, since the host can be steps ahead."""
     window, steps = scope.window, scope.step_ranges
     if not len(window):
@@ -104,10 +97,10 @@ def _laps(scope: Scope, waiting: Intervals | None) -> Laps | None:
         last = work["end"].groupby(np.searchsorted(steps["start"], work["launched"], side="right") - 1).max()
         ends = steps["end"].to_numpy().copy()
         ends[last.index] = np.maximum(ends[last.index], last.to_numpy())
-        ends = np.maximum.accumulate(ends)[:MAX_LAPS]
-        numbers = None if (steps["number"] == UNKNOWN).any() else steps["number"].iloc[:MAX_LAPS].tolist()
+        ends = np.maximum.accumulate(ends)[:MAX_STEPS]
+        numbers = None if (steps["number"] == UNKNOWN).any() else steps["number"].iloc[:MAX_STEPS].tolist()
     edges = np.append(window[0, 0], ends)
-    return Laps(numbers, _between(window, edges), None if waiting is None else _between(waiting, edges))
+    return StepTimes(numbers, _between(window, edges), None if waiting is None else _between(waiting, edges))
 
 
 def _between(spans: Intervals, edges: NDArray[np.int64]) -> list[float]:

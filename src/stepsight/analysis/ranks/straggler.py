@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepsight.analysis.noise import critical_t
-from stepsight.summary.ranks import Laps, Rank
+from stepsight.summary.ranks import Rank, StepTimes
 
 # The least lead that counts, as a share of the step. Equal processes drift apart on a CPU, and few steps hide noise.
 _LEAST_SHARE, _LEAST_ROUGH_SHARE = 0.02, 0.10
@@ -23,7 +23,7 @@ _Times = NDArray[np.float64]
 
 
 class Straggler(NamedTuple):
-    """Times are per step."""
+    """The rank that the others wait for, beside a typical one. Times are per step."""
 
     rank: Rank
     typical: Rank
@@ -54,7 +54,8 @@ def find_straggler(rows: list[Rank]) -> Straggler | None:
     if gain_ms < least_ms:
         return None
     typical_ms, also = float(work[typical].mean()), [rows[at].rank for at in slow if at != worst]
-    return Straggler(rows[worst], rows[typical], sorted(also), typical_ms + leads[worst], typical_ms, gain_ms)
+    work_ms = typical_ms + leads[worst]
+    return Straggler(rows[worst], rows[typical], sorted(also), work_ms=work_ms, typical_ms=typical_ms, gain_ms=gain_ms)
 
 
 def suspect(rows: list[Rank]) -> tuple[int, float] | None:
@@ -88,10 +89,10 @@ def start_skew_ms(row: Rank, rows: list[Rank]) -> float:
     return max(min(step_ms - min(each.step_ms[0] for each in alike), wait_ms[0] - float(np.median(wait_ms[1:]))), 0)
 
 
-def _side_by_side(laps: list[Laps]) -> tuple[_Times, _Times]:
+def _side_by_side(laps: list[StepTimes]) -> tuple[_Times, _Times]:
     """Step and wait times, by rank and step, for the steps that all ranks have."""
     numbered = all(each.numbers for each in laps)
-    keys = [(numbered and each.numbers) or range(len(each.step_ms)) for each in laps]
+    keys = [each.numbers if numbered and each.numbers else range(len(each.step_ms)) for each in laps]
     shared = sorted(set(keys[0]).intersection(*keys))
     places = [[own.index(key) for key in shared] for own in keys]
     step = [[each.step_ms[at] for at in own] for each, own in zip(laps, places, strict=True)]

@@ -26,7 +26,9 @@ class Numbers:
 
     def see(self, text: str) -> None:
         if ("." in text or "," in text) and (found := _NUMBER.fullmatch(_bare(text))):
-            self._marks.update(_decimal_mark(found[1], bool(found[2])) or "")
+            mark = _decimal_mark(found[1], has_exponent=bool(found[2]))
+            if mark is not None:
+                self._marks.add(mark)
 
     def read(self, text: str, unit: str, is_time: bool = False) -> float | None:
         """The value in nanoseconds, bytes or bytes a second, where it is one of those. None where ncu had none."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from stepsight.readers.ncu.log import MESSAGE
@@ -38,20 +39,21 @@ class Rows:
                     self.messages.append(line.strip().rstrip('",;\t'))
             elif _COULD_BE_HEADER.search(line) and (header := _header(line)):
                 delimiter, cells = header
-                yield Row(number, cells, True)
-            elif delimiter is not None and (record := self._whole(line, delimiter)):
+                yield Row(number, cells, is_header=True)
+            elif delimiter is not None and (record := self._whole_record(line, delimiter)):
                 cells = _split(record, delimiter)
                 if any(cells):
-                    yield Row(number, cells, False)
+                    yield Row(number, cells, is_header=False)
 
-    def _whole(self, line: str, delimiter: str) -> str | None:
+    def _whole_record(self, line: str, delimiter: str) -> str | None:
         """A cell may hold line breaks. A stray quote in the program's output must not swallow the rows after it."""
         if line.count('"') % 2 == 0:
             return line
         if not re.match(rf'\W*\d+"? *{delimiter}', line):
-            self.cut_short |= line.startswith('"') and not line.endswith("\n")
+            if line.startswith('"') and not line.endswith("\n"):
+                self.cut_short = True
             return None
-        for _, (_, more) in zip(range(_MAX_LINES_IN_A_CELL), self._lines, strict=False):
+        for _, more in islice(self._lines, _MAX_LINES_IN_A_CELL):
             line += more
             if line.count('"') % 2 == 0:
                 return line

@@ -11,7 +11,7 @@ from stepsight.readers.ncu import log, metrics
 from stepsight.readers.ncu.cells import Numbers
 from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows
 from stepsight.readers.ncu.launches import Counters, Launch
-from stepsight.readers.ncu.reshape import unwrapped, upright
+from stepsight.readers.ncu.reshape import realigned, untransposed
 from stepsight.summary import Advice
 
 MAX_LINE_CHARACTERS = 2**24
@@ -29,16 +29,14 @@ def read_csv(path: Path) -> Counters | None:
 
 def parse_csv(lines: Iterable[str]) -> Counters | None:
     rows, reader = Rows(lines), _Reader()
-    tables = 0
-    for row in unwrapped(upright(rows)):
-        tables += row.is_header
+    for row in realigned(untransposed(rows)):
         reader.take(row)
     failure = log.explain("\n".join(rows.messages))
-    if not tables and not rows.messages:
+    if not reader.columns and not rows.messages:
         return None
     if not reader.launches:
         no_table = "it holds ncu's messages, but no table. Give the .ncu-rep, or run ncu with --csv."
-        raise StepsightError(failure or (log.NO_LAUNCHES if tables else no_table))
+        raise StepsightError(failure or (log.NO_LAUNCHES if reader.columns else no_table))
     notes = [f"ncu did not finish: {failure}"] if failure else []
     if rows.cut_short or reader.cut_short:
         notes.append("The file is cut short, so an unfinished row is left out and later launches are missing.")
@@ -46,11 +44,13 @@ def parse_csv(lines: Iterable[str]) -> Counters | None:
 
 
 class _Reader:
+    """Builds launches from rows. Numbers are parsed in `finish`, once the whole file has shown its locale."""
+
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self.cut_short = False
         self._numbers = Numbers()
-        self._columns: list[str] = []
+        self.columns: list[str] = []
         self._units: dict[str, str] = {}
         self._earlier_units: dict[str, str] = {}  # For a header that is repeated without its row of units.
         self._metrics: dict[str, str] = {}  # In the raw layout, the used metric of each column that has one.
@@ -63,21 +63,24 @@ class _Reader:
         if row.is_header:
             self._take_header(row.cells)
             return
-        cells = dict(zip(self._columns, row.cells, strict=False))
+        cells = dict(zip(self.columns, row.cells, strict=False))
         number = cells.get("id", cells.get("invocations", ""))
         name = next((cells[column] for column in NAME_COLUMNS if cells.get(column)), "")
-        is_long = "metric name" in self._columns
+        row_per_metric = "metric name" in self.columns
         if name.startswith("device__attribute_") or name.isdecimal():
             raise StepsightError(
                 f"line {row.line} doesn't fit the header, as with `--print-summary per-gpu --page raw`. {_AGAIN}"
             )
-        if not (number or name or is_long):
-            if len(row.cells) >= len(self._columns) // 2:
+        if not (number or name or row_per_metric):
+            if len(row.cells) >= len(self.columns) // 2:
                 self._take_units({column: unit for column, unit in cells.items() if unit.strip("-")} | self._units)
         elif number.isdecimal() and not name and any(cells.get(column) == "" for column in NAME_COLUMNS):
             raise StepsightError(f"line {row.line} has no kernel name. {_AGAIN}")
         elif name and re.fullmatch(r"\d[\d.,\s]*", number):  # Anything else is the program's output.
-            (self._take_metric if is_long else self._take_launch)(row.line, name, cells)
+            if row_per_metric:
+                self._take_metric(row.line, name, cells)
+            else:
+                self._take_launch(row.line, name, cells)
 
     def finish(self) -> list[Launch]:
         line = 0
@@ -96,13 +99,13 @@ class _Reader:
         columns = [part[1] for part in parts if part]
         self._after_header = set(self._open)
         units = {part[1]: part[2] for part in parts if part and part[2]}
-        self._earlier_units = self._units if columns == self._columns else {}
-        self._columns = columns
+        self._earlier_units = self._units if columns == self.columns else {}
+        self.columns = columns
         self._take_units(units)
 
     def _take_units(self, units: dict[str, str]) -> None:
         self._units = units
-        found = {column: metrics.metric_named(column, units.get(column, "")) for column in self._columns}
+        found = {column: metrics.metric_named(column, units.get(column, "")) for column in self.columns}
         self._metrics = {column: metric for column, metric in found.items() if metric}
 
     def _take_launch(self, line: int, name: str, cells: dict[str, str]) -> None:

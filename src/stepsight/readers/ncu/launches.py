@@ -14,6 +14,8 @@ _ABOUT_THE_CAPTURE = ("PCSamplingData", "PMSamplingData")
 
 @dataclass
 class Launch:
+    """One kernel launch that ncu measured."""
+
     name: str
     count: int = 1  # More in ncu's per-kernel summaries, whose metrics are means.
     grid: list[int] | None = None
@@ -31,6 +33,8 @@ class Launch:
 
 @dataclass
 class Counters:
+    """The launches in one or more of ncu's files."""
+
     launches: list[Launch] = field(default_factory=list)
     samples: defaultdict[str, Counter[Line]] = field(default_factory=lambda: defaultdict(Counter))  # By kernel name.
     notes: list[str] = field(default_factory=list)

@@ -50,7 +50,10 @@ def _through_library(path: Path) -> Counters | None:
                 try:
                     total = int(reader.stdout.readline())
                     for line in reader.stdout:
-                        unreadable += not _add(counters, json.loads(line))
+                        if (found := json.loads(line)) is None:
+                            unreadable += 1
+                        else:
+                            _add(counters, found)
                         done += 1
                         progress.update(done, total)
                 except ValueError:
@@ -62,9 +65,7 @@ def _through_library(path: Path) -> Counters | None:
     return counters
 
 
-def _add(counters: Counters, found: dict[str, Any] | None) -> bool:
-    if found is None:
-        return False
+def _add(counters: Counters, found: dict[str, Any]) -> None:
     sizes, (device, major, minor) = found["sizes"], found["device"]
     launch = Launch(found["name"], device=device, metrics=found["metrics"])
     if all(sizes):
@@ -80,4 +81,3 @@ def _add(counters: Counters, found: dict[str, Any] | None) -> bool:
     for file, line, text, samples in found["samples"]:
         counters.samples[launch.name][file, line, text] += samples
     counters.launches.append(launch)
-    return True

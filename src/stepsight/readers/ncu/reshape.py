@@ -8,13 +8,13 @@ from itertools import zip_longest
 from stepsight.readers.ncu.csv_rows import Row, is_transposed
 
 
-def upright(rows: Iterable[Row]) -> Iterator[Row]:
+def untransposed(rows: Iterable[Row]) -> Iterator[Row]:
     """Turn transposed tables into ordinary ones."""
     held: list[Row] = []
 
     def turned() -> Iterator[Row]:
         columns = [column for column in zip_longest(*(row.cells for row in held), fillvalue="") if column[0]]
-        yield from (Row(held[0].line, list(column), not index) for index, column in enumerate(columns))
+        yield from (Row(held[0].line, list(column), is_header=index == 0) for index, column in enumerate(columns))
         held.clear()
 
     for row in rows:
@@ -27,7 +27,7 @@ def upright(rows: Iterable[Row]) -> Iterator[Row]:
     yield from turned()
 
 
-def unwrapped(rows: Iterable[Row]) -> Iterator[Row]:
+def realigned(rows: Iterable[Row]) -> Iterator[Row]:
     """Realign a per-kernel summary.
 
     For a metric that the chip lacks, ncu writes the cells that name the kernel and then no others. The next row's
@@ -49,7 +49,7 @@ def unwrapped(rows: Iterable[Row]) -> Iterator[Row]:
             if waiting[before_metric : before_metric + 2] == waiting[:2]:
                 del waiting[:before_metric]
             else:
-                yield Row(row.line, waiting[:width], False)
+                yield Row(row.line, waiting[:width], is_header=False)
                 del waiting[:width]
         if len(row.cells) < width or not any(waiting):  # The section ends here.
             waiting = []

@@ -47,7 +47,7 @@ def _kinds(before: Run, after: Run) -> Iterator[str]:
                 "are not compared. A new or gone kernel may only have been left out."
             )
     elif before.unit != after.unit:
-        remedy = " Try --whole or --step-range." * ({before.unit, after.unit} == {"step", "capture"})
+        remedy = " Try --whole or --step-range." if {before.unit, after.unit} == {"step", "capture"} else ""
         yield (
             f"Before has {_HOLDS[before.unit]} and after has {_HOLDS[after.unit]}, so only shares and times per launch "
             f"are compared.{remedy}"
