@@ -3,7 +3,7 @@
     python benchmarks/own_time.py
 
 A launch-bound job's step time is too noisy to show half a percent, so this times the code itself: Lightning's calls of
-every callback's hooks, stepsight's taps, and the thread that reads the counters. It is meant for a GPU.
+every callback's hooks, stepsight's patches, and the thread that reads the counters. It is meant for a GPU.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from lightning.pytorch.trainer import call
 from overhead import interval
 from overhead_job import MODELS, ON_THE_CPU
 
-from stepsight.frontends.lightning.steps import _QuickTap
+from stepsight.frontends.lightning.steps import _ProfilerPatch
 from stepsight.lightning import StepsightCallback
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
@@ -56,7 +56,7 @@ def live_seconds() -> float:
 
 
 def fit(watch: Stopwatch, *callbacks: pl.Callback) -> list[float]:
-    """Microseconds a step: in all, in hooks and taps, and on the counters' thread."""
+    """Microseconds a step: in all, in hooks and patches, and on the counters' thread."""
     gpu, readings = torch.cuda.is_available(), []
     model = MODELS["launch-bound"] if gpu else ON_THE_CPU
 
@@ -77,7 +77,7 @@ def fit(watch: Stopwatch, *callbacks: pl.Callback) -> list[float]:
 def main() -> None:
     watch = Stopwatch()
     call._call_callback_hooks = watch.timing(call._call_callback_hooks)
-    _QuickTap.__missing__ = watch.timing(_QuickTap.__missing__)
+    _ProfilerPatch.__call__ = watch.timing(_ProfilerPatch.__call__)
     rounds = [(fit(watch), fit(watch, pl.Callback()), fit(watch, StepsightCallback(None))) for _ in range(ROUNDS)]
     print(f"a step with no callback: {statistics.mean(bare[0] for bare, _, _ in rounds) / 1e3:.2f} ms; 95% intervals")
     print("  an empty callback:", interval([empty[1] - bare[1] for bare, empty, _ in rounds], " µs"))

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.huggingface import TrainerSteps
-from stepsight.session.steps import Engine
+from stepsight.session.steps import StepDriver
 from stepsight.system.classes import is_a
 from stepsight.system.switches import disabled
 
@@ -37,8 +37,8 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
                 self._warner.warn(ONLY_THE_FIRST)
                 return
             boards = [each for each in trainer.callback_handler.callbacks if is_a(each, "TensorBoardCallback")]
-            engine = Engine(self._settings, stage="train", rank=args.process_index, loggers=boards)
-            self._attach(engine, TrainerSteps(trainer, engine, self._finish))
+            driver = StepDriver(self._settings, self.summaries, stage="train", rank=args.process_index, loggers=boards)
+            self._attach(driver, TrainerSteps(trainer, driver, self._finish))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._steps is not None:
@@ -50,7 +50,7 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._steps is not None:
-            self._steps.engine.idle()
+            self._steps.driver.check_pause()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._steps is not None:
@@ -60,11 +60,11 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
         self._finish()
 
     def _finish(self, error: BaseException | None = None) -> None:
-        steps, self._steps, self._engine = self._steps, None, None
+        steps, self._steps, self._driver = self._steps, None, None
         if steps is not None:
             with self._warner.attempt("detach from the Trainer"):
                 steps.remove()
-            steps.engine.close(error)
+            steps.driver.close(error)
 
 
 def _calling_trainer() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.lightning.trial import write_no_checkpoints
 from stepsight.session.ending import WindowDone
-from stepsight.session.steps import Engine
+from stepsight.session.steps import StepDriver
 from stepsight.system.classes import is_a
 from stepsight.system.messages import attempt_quietly
 from stepsight.system.switches import disabled
@@ -79,8 +80,8 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
         self._start(trainer, "predict")
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._engine is not None and self._validation is not None:
-            self._engine.idle()
+        if self._driver is not None and self._validation is not None:
+            self._driver.check_pause()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps is not None:
@@ -113,7 +114,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
 
     def _start(self, trainer: Any, stage: str) -> None:
         with self._warner.attempt("attach to the Trainer"):
-            if disabled() or self._engine is not None or not self._is_in_charge(trainer):
+            if disabled() or self._driver is not None or not self._is_in_charge(trainer):
                 return
             from stepsight.frontends.lightning.steps import LightningSteps
 
@@ -122,9 +123,11 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
             settings, root = self._settings, str(trainer.default_root_dir)
             if settings.out_dir is None and "://" not in root:
                 settings = replace(settings, out_dir=Path(root, DEFAULT_OUT_DIR).absolute())
-            self._has_fitted |= stage == "fit"
-            engine = Engine(
+            if stage == "fit":
+                self._has_fitted = True
+            driver = StepDriver(
                 settings,
+                self.summaries,
                 stage=stage,
                 rank=trainer.global_rank,
                 world_size=trainer.world_size,
@@ -133,12 +136,13 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
                 key_prefix=f"stepsight/{stage}" if self._has_fitted and stage != "fit" else "stepsight",
                 torch_reserved=is_a(trainer.profiler, "PyTorchProfiler"),
             )
-            self._attach(engine, LightningSteps(trainer, stage, engine, self))
+            self._attach(driver, LightningSteps(trainer, stage, driver, self))
             batches = trainer.accumulate_grad_batches
             if stage == "fit" and settings.count % batches and trainer.is_global_zero:
+                whole_cycles = math.ceil(settings.count / batches) * batches
                 self._warner.warn(
                     f"count={settings.count} is not a multiple of accumulate_grad_batches={batches}, so the "
-                    f"optimizer's share of a step will be off. Use count={settings.count + -settings.count % batches}."
+                    f"optimizer's share of a step will be off. Use count={whole_cycles}."
                 )
 
     def _is_in_charge(self, trainer: Any) -> bool:
@@ -147,7 +151,8 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
         chosen = [each for each in own if not isinstance(each, LauncherCallback)]
         if self in chosen[1:]:
             self._warner.warn(ONLY_THE_FIRST)
-        return self in (chosen or own)[:1]
+        candidates = chosen or own
+        return bool(candidates) and candidates[0] is self
 
     def _end_validation(self) -> None:
         opened, self._validation = self._validation, None
@@ -155,15 +160,15 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
             ranges.end(opened)
 
     def _finish(self, error: BaseException | None = None) -> None:
-        engine, steps, self._engine, self._steps = self._engine, self._steps, None, None
-        if engine is None:
+        driver, steps, self._driver, self._steps = self._driver, self._steps, None, None
+        if driver is None:
             return
         self._end_validation()
         with self._warner.attempt("detach from the Trainer"):
             steps.remove()
             if error is None:
                 steps.pause()
-        engine.close(error)
+        driver.close(error)
 
 
 class LauncherCallback(StepsightCallback):

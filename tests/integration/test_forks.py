@@ -8,7 +8,7 @@ from stepsight.capture.external import FORKED_UNDER_NSYS
 # Each runs `inside()` in the middle of a window of three steps or calls.
 HEAD = """
 import multiprocessing, os, signal, sys, time, psutil, torch, stepsight
-from stepsight.session.window import Recording
+from stepsight.session.window import Window
 
 def forked(work):
     child = multiprocessing.get_context("fork").Process(target=work)
@@ -29,7 +29,7 @@ with stepsight.Profiler(skip=2, count=3) as profiler:
     "server": """
 handler = stepsight.profiled(skip=None, count=3, time_limit_s=300)(lambda work: work())
 handler.arm()
-while getattr(Recording.active, "opened_at", None) is None or signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+while getattr(Window.active, "opened_at", None) is None or signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
     time.sleep(0.01)
 for work in (int, inside, int):
     handler(work)

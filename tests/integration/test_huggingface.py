@@ -6,7 +6,7 @@ from jobs.tiny_transformers import Model, Samples, Stream, trainer
 from support import EXAMPLES, PYTHON, STEPSIGHT, OfflineRun, phases_by_step, run, spans, windows
 
 from stepsight.huggingface import StepsightCallback
-from stepsight.session.window import Recording
+from stepsight.session.window import Window
 
 
 def test_a_step_is_an_update_with_its_fetch_and_training_is_unchanged():
@@ -45,7 +45,7 @@ def test_an_exception_closes_the_window_and_passes_through():
     with pytest.raises(KeyError, match="mine"):
         failing.train()
     assert spans() == [(2, 2)]
-    assert Recording.active is None
+    assert Window.active is None
     assert "training_step" not in vars(failing)
 
 

@@ -23,19 +23,21 @@ from stepsight.system.messages import warn
 SAFETY_NET = (
     *("system.switches", "system.messages", "config"),
     *("frontends.annotation", "frontends.loop", "frontends.serving.decorator", "frontends.callback"),
-    *(f"session.steps.Engine.{name}" for name in ("end_step", "close", "_stop_recording")),
-    *(f"session.window.Recording.{name}" for name in ("stop", "_release", "_stopping_on_failure")),
+    *(f"session.steps.StepDriver.{name}" for name in ("end_step", "close", "_close_window")),
+    "session.session.Session.close_window",
+    *(f"session.window.Window.{name}" for name in ("close", "_stop", "_release", "_stopping_on_failure")),
     *("capture.torch.backend.TorchBackend.stop", "capture.torch.threaded.ThreadedTorchBackend.stop"),
     *("capture.torch.threaded.ThreadedTorchBackend._record", "capture.torch.state.clear_running_flag"),
-    *(f"session.sigterm.guard.SigtermGuard.{name}" for name in ("remove", "_remove", "_is_in_place")),
+    *(f"session.sigterm.guard.SigtermGuard.{name}" for name in ("set_wanted", "_remove", "_is_in_place")),
     "session.sigterm.guard._Deadline._await_signal",
-    *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow.stop"),
-    *(f"session.calls.driver.Controller.{name}" for name in ("_close_window", "close", "_attend", "_run")),
-    *("frontends.lightning.steps._Tap._handle", "frontends.lightning.steps.LightningSteps.pause"),
+    *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
+    *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),
+    *("frontends.lightning.steps._ProfilerPatch._handle", "frontends.lightning.steps.LightningSteps.pause"),
 )
 SERVER_PARTS = (
     "capture",
     "markers",
+    "session.session",
     "session.window",
     "session.calls.window",
     "session.calls.driver",
@@ -60,7 +62,11 @@ BROKEN_JOB = """
     [
         ("loop", [""], 150),
         ("server", SERVER_PARTS, 60),
-        ("lightning", ["frontends.lightning.steps", "frontends.taps", "lightning.StepsightCallback._is_in_charge"], 20),
+        (
+            "lightning",
+            ["frontends.lightning.steps", "frontends.patches", "lightning.StepsightCallback._is_in_charge"],
+            20,
+        ),
     ],
     ids=["loop", "server", "lightning"],
 )

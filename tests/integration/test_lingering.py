@@ -16,7 +16,7 @@ from support import DATA, PYTHON, run, script, windows
 from stepsight import Profiler
 from stepsight.capture import device
 from stepsight.capture.torch import cupti
-from stepsight.session.window import Recording
+from stepsight.session.window import Window
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +115,7 @@ def test_a_windows_events_are_freed_at_its_end_and_not_by_a_later_collection():
             for step in profiler.steps(range(4)):
                 torch.ones(4).sum()
                 if step == 1:
-                    holder = weakref.ref(Recording.active.backend._profile.profiler)
+                    holder = weakref.ref(Window.active.backend._profile.profiler)
         assert holder() is None
     finally:
         gc.enable()

@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for
 
 import stepsight
-from stepsight.config.settings import front_end_settings
+from stepsight.config.options import Options
+from stepsight.config.settings import make_settings
 from stepsight.live.endpoint import Endpoint
 from stepsight.live.reading import Activity, Reading
 
@@ -226,7 +227,7 @@ def test_an_address_that_cannot_be_bound_is_a_warning(capsys):
 
 
 def settings(**given):
-    return front_end_settings(stepsight.profiled.__kwdefaults__ | given)
+    return make_settings(Options(**given))
 
 
 @pytest.mark.parametrize(

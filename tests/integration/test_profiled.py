@@ -18,26 +18,26 @@ from support import spans, wait_for, windows
 
 import stepsight
 from stepsight import StepsightError
-from stepsight.session.calls.call import Board
+from stepsight.session.calls.call import CallRegistry
 
 
-@pytest.fixture(params=["quiet", "attended", "recorded"])
+@pytest.fixture(params=["idle", "near a window", "recorded"])
 def profiled(request, monkeypatch):
-    """A call takes another path in each of these states."""
+    """A call does more in each of these states than in the one before."""
     decorator = stepsight.profiled(skip=None, count=10**6, out_dir="stepsight-out", trackers=[])
     warm_up = decorator(lambda: None)
-    if request.param == "quiet":
+    if request.param == "idle":
         warm_up()
-        wait_for(lambda: Board.current.quiet_until)
-    elif request.param == "attended":
-        monkeypatch.setattr("stepsight.session.calls.driver.Controller._choose_quiet_calls", lambda self: None)
+        wait_for(lambda: CallRegistry.current.notify_from)
+    elif request.param == "near a window":
+        monkeypatch.setattr("stepsight.session.calls.driver.CallDriver._choose_calls_to_notify", lambda self: None)
     else:
         decorator.arm()
-        wait_for(lambda: Board.current.ended is not None)
+        wait_for(lambda: CallRegistry.current.ended_in_window is not None)
     yield decorator
     gc.collect()
-    assert not Board.current.open
-    assert not Board.current.busy
+    assert not CallRegistry.current.open
+    assert not CallRegistry.current.busy_threads
     decorator.close()
 
 
@@ -45,7 +45,7 @@ def start(**options):
     """A decorator whose window is open."""
     decorator = stepsight.profiled(skip=None, out_dir="stepsight-out", trackers=[], **options)
     decorator.arm()
-    wait_for(lambda: Board.current.ended is not None)
+    wait_for(lambda: CallRegistry.current.ended_in_window is not None)
     time.sleep(0.05)
     return decorator
 
@@ -380,9 +380,9 @@ def test_a_window_that_saw_no_call_waits_for_traffic_once(capfd):
     handler = profiled(plain)
     wait_for(lambda: not list(Path("stepsight-out").iterdir()))
     time.sleep(0.3)
-    assert Board.current.ended is None
+    assert CallRegistry.current.ended_in_window is None
     handler(1)
-    wait_for(lambda: Board.current.ended is not None)
+    wait_for(lambda: CallRegistry.current.ended_in_window is not None)
     wait_for(lambda: "no call came" in capfd.readouterr().err)
     assert not profiled.summaries
 
@@ -447,7 +447,7 @@ def test_handlers_with_other_options_share_the_last(capfd):
     bare = stepsight.profiled(generator)
     assert "share one capture" in capfd.readouterr().err
     first.arm()
-    wait_for(lambda: Board.current.ended is not None)
+    wait_for(lambda: CallRegistry.current.ended_in_window is not None)
     time.sleep(0.05)
     first(1), second(), list(bare(1))
     assert set(result(bare).serving.handlers) == {"plain", "<lambda>", "generator"}

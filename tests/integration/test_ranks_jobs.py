@@ -10,7 +10,7 @@ from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
 
 import stepsight
 from stepsight import StepsightError
-from stepsight.config.ranks import choose_ranks
+from stepsight.config.ranks import check_ranks
 
 # Ranks with no torch, which start quickly. FAULT is a line of Python that each runs in every step.
 LOOP = """
@@ -174,7 +174,7 @@ def test_only_a_servers_chosen_ranks_record(rank, count):
     [("all", list(range(8))), (3, [3]), ([5, 0, 5], [0, 5]), (range(2), [0, 1]), (" 0, 6 - 900000000", [0, 6, 7])],
 )
 def test_ways_to_choose_ranks(given, expected):
-    assert choose_ranks(given).among(8) == expected
+    assert check_ranks("ranks", given).among(8) == expected
 
 
 @pytest.mark.parametrize("given", [-1, True, 1.5, [], ["0"], "", "3-1", "0,,1", "every", {"a": 1}])

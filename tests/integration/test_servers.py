@@ -179,7 +179,7 @@ def test_stop_after_window_ends_a_server(nsys):
 
 LONE = """
     import os, sys, time, stepsight
-    from stepsight.session.calls.call import Board
+    from stepsight.session.calls.call import CallRegistry
 
     @stepsight.profiled(skip=None, count=100)
     def handler():
@@ -187,7 +187,7 @@ LONE = """
 
     def serve():
         handler.arm()
-        while Board.current.ended is None:
+        while CallRegistry.current.ended_in_window is None:
             time.sleep(0.01)
         time.sleep(0.05)
         for _ in range(3):

@@ -48,7 +48,7 @@ SERVER = """
 
     @app.get("/ready")
     def ready():
-        recording = stepsight.session.calls.call.Board.current.ended is not None
+        recording = stepsight.session.calls.call.CallRegistry.current.ended_in_window is not None
         return recording and SigtermGuard.current is not None
 
     def wsgi(environment, start_response):

@@ -9,7 +9,7 @@ import pytest
 from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
 
 import stepsight
-from stepsight.config.settings import make_settings
+from stepsight.config.settings import Settings
 from stepsight.session.triggers import Triggers
 
 
@@ -46,12 +46,13 @@ def test_a_slowdown_opens_a_window_with_the_slow_steps_as_its_baseline():
 
 @pytest.mark.parametrize(("cooldown_s", "windows_asked"), [(600, [24]), (0, [24, 79])])
 def test_the_cool_down(cooldown_s, windows_asked):
-    settings = make_settings(None, 1, None, None, None, None, False, slow_factor=2, cooldown_s=cooldown_s)
-    triggers, asked = Triggers(settings, block=5), []
+    settings = Settings(slow_factor=2, cooldown_s=cooldown_s)
+    triggers, asked = Triggers(settings, block_size=5), []
     for step, seconds in enumerate([9, 9, 1, 1, 1] + [1.9] * 15 + [4] * 5 + [1] * 50 + [3] * 5):
-        triggers.timed("steps", seconds)
-        triggers.timed("others", 50)
-        asked += [step] * bool(triggers.take())
+        triggers.add_step_time("steps", seconds)
+        triggers.add_step_time("others", 50)
+        if triggers.take():
+            asked.append(step)
     assert asked == windows_asked
 
 
@@ -82,7 +83,7 @@ def test_the_command_reaches_a_job_through_its_parent(job):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to become another user. Run it as root.")
 def test_another_user_cannot_trigger(job):
-    imports = "import os, psutil, stepsight.session.inbox; from stepsight.cli.trigger import trigger"
+    imports = "import os, psutil, stepsight.session.trigger_socket; from stepsight.cli.trigger import trigger"
     assert "another user's" in run(PYTHON, "-c", f"{imports}; os.setuid(65534); trigger({job.pid})", status=1).stderr
     time.sleep(1)  # The stranger did connect, and the job has had time to look.
     assert not Path("stepsight-out").exists()

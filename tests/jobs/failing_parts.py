@@ -22,7 +22,7 @@ import torch
 
 import stepsight
 from stepsight.capture import ranges
-from stepsight.session.window import Recording
+from stepsight.session.window import Window
 
 STEPS = 9
 LIGHTNING_MODULES = ("lightning", "frontends.lightning.steps")
@@ -73,7 +73,7 @@ def lightning():
 
 def is_recording():
     flagged = torch.autograd.profiler._is_profiler_enabled
-    return torch.autograd._profiler_enabled() or flagged or ranges.recorder or Recording.active
+    return torch.autograd._profiler_enabled() or flagged or ranges.recorder or Window.active
 
 
 def check(job):
@@ -137,7 +137,7 @@ def check_with_failure(job, name):
     guarded = getattr(function, "__wrapped__", None) and function.__code__.co_name == "guarded"
     for holder in (owner, *own_modules()):
         if vars(holder).get(attribute) is function:
-            setattr(holder, attribute, stepsight.session.steps._harmless(fail) if guarded else fail)
+            setattr(holder, attribute, stepsight.session.steps._guarded(fail) if guarded else fail)
     check(job)
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 
 import stepsight
-from stepsight.session.window import Recording
+from stepsight.session.window import Window
 
 COUNT = 3
 steps, torch = 0, importlib.import_module("torch") if "torch" in sys.argv else None
@@ -49,7 +49,7 @@ else:
 def enter():
     """Go one step into a window."""
     front_end.arm()
-    while "server" in sys.argv and getattr(Recording.active, "opened_at", None) is None:
+    while "server" in sys.argv and getattr(Window.active, "opened_at", None) is None:
         time.sleep(0.01)
     step()
 
@@ -57,7 +57,7 @@ def enter():
 def leave():
     for _ in range(COUNT - 1):
         step()
-    while Recording.active is not None:
+    while Window.active is not None:
         time.sleep(0.01)
 
 

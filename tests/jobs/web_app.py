@@ -15,7 +15,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 import stepsight
-from stepsight.session.calls.call import Board
+from stepsight.session.calls.call import CallRegistry
 
 if os.environ.get("WITH_TORCH"):
     import torch  # noqa: F401
@@ -91,11 +91,11 @@ async def decorated_stream(n: int):
 async def state(collect: bool = False):
     if collect:
         gc.collect()
-    board = Board.current
+    calls = CallRegistry.current
     return {
         "pid": os.getpid(),
-        "open": len(board.open) + len(board.busy),
-        "recording": board.ended is not None,
+        "open": len(calls.open) + len(calls.busy_threads),
+        "recording": calls.ended_in_window is not None,
         "streams": cleaned_up["begun"] - cleaned_up["ended"],
         "blocks": sys.getallocatedblocks(),
         "rss": psutil.Process().memory_info().rss,

@@ -9,9 +9,9 @@ from stepsight import markers
 from stepsight.analysis.intervals import contains, intersect, length, subtract, union
 from stepsight.capture import ranges
 from stepsight.capture.backend import Backend
-from stepsight.config.settings import make_settings
+from stepsight.config.settings import Settings
 from stepsight.session.schedule import Schedule
-from stepsight.session.steps import Engine
+from stepsight.session.steps import StepDriver
 
 
 def random_intervals(rng):
@@ -58,7 +58,8 @@ def test_baseline_steps_are_warm_unprofiled_and_in_whole_cycles():
             steps = schedule.baseline(window, first)
             assert steps.stop == window.start
             assert all(
-                schedule.calm(step).stop <= steps.start for step in range(max(window.start - 40, 0), window.stop)
+                schedule.unscheduled_from(step).stop <= steps.start
+                for step in range(max(window.start - 40, 0), window.stop)
             )
             assert all(step > first and not any(step in other for other in every_window) for step in steps)
             assert len(steps) < schedule.count or len(steps) % schedule.count == 0
@@ -85,23 +86,23 @@ def test_the_engine_records_exactly_the_scheduled_steps(seed, monkeypatch):
         def stop(self):
             ranges.recorder = None
 
-    monkeypatch.setattr("stepsight.session.steps.choose_backend", lambda *_, **__: Listener())
+    monkeypatch.setattr("stepsight.session.session.choose_backend", lambda *_, **__: Listener())
     schedule = random_schedule(rng)
-    engine = Engine(make_settings(schedule.skip, schedule.count, schedule.every, None, [], None, False))
+    driver = StepDriver(Settings(schedule.skip, schedule.count, every=schedule.every, trackers=()), summaries=[])
     steps = range(rng.choice([0, rng.randrange(30)]), rng.randrange(31, 70))
     for number in steps:
         if rng.random() < 0.2:  # An epoch ends: its last fetch finds nothing.
-            engine.begin_step(number)
-            engine.drop_step(ran=False)
-        if rng.random() < 0.2 or not engine.coast_into(number, number):
-            engine.begin_step(number)
-        engine.set_phase(rng.choice(["data", "forward", None]))
+            driver.begin_step(number)
+            driver.drop_step(ran=False)
+        if rng.random() < 0.2 or not driver.begin_idle_step(number, number):
+            driver.begin_step(number)
+        driver.set_phase(rng.choice(["data", "forward", None]))
         if rng.random() < 0.1:
-            engine.drop_step(ran=True)
-        engine.end_step()
+            driver.drop_step(ran=True)
+        driver.end_step()
         if rng.random() < 0.2:
-            engine.pause()
-    engine.close()
+            driver.pause()
+    driver.close()
 
     expected = [set(window) & set(steps) for window in all_windows(schedule, 100)]
     assert [numbers - {None} for numbers in recorded] == [numbers for numbers in expected if numbers]

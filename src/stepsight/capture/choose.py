@@ -37,11 +37,12 @@ _COMMANDS = {
 def choose_backend(
     launch: Launch,
     selection: Selection,
-    torch_reserved: bool,
-    give_way: Callable[[], None],
     warner: Warner,
-    threads: bool = False,
-    many_ranks: bool = False,
+    *,
+    give_way: Callable[[], None],
+    torch_reserved: bool,
+    threads: bool,
+    many_ranks: bool,
 ) -> Backend:
     """`give_way` must close the window at once: it is called when the job starts a torch profiler of its own.
 

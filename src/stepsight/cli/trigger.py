@@ -17,7 +17,7 @@ def trigger(pid: Annotated[int, typer.Argument(min=1, help="The job, or a proces
         raise StepsightError("`stepsight trigger` needs Linux. Elsewhere, call arm() in the job.")
     import psutil
 
-    from stepsight.session.inbox import knock
+    from stepsight.session.trigger_socket import send_trigger
 
     try:
         pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
@@ -26,7 +26,7 @@ def trigger(pid: Annotated[int, typer.Argument(min=1, help="The job, or a proces
     asked, refusal = [], None
     for each in pids:
         try:
-            asked += [each] * knock(each)
+            asked += [each] * send_trigger(each)
         except PermissionError:
             refusal = f"process {each} is another user's. Run this command as its owner."
         except BlockingIOError:

@@ -11,14 +11,14 @@ from typing import Any
 
 from stepsight.errors import SettingsError
 
-RanksOption = int | str | Iterable[int] | None
-
 _EVERY = range(sys.maxsize)
 _RUN = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
 
 
 @dataclass(frozen=True)
 class RankChoice:
+    """A set of ranks, kept as ranges because "all" is chosen before the job's size is known."""
+
     runs: tuple[range, ...]
 
     def __contains__(self, rank: int) -> bool:
@@ -31,9 +31,7 @@ class RankChoice:
         return any(run != _EVERY and run.stop > world_size for run in self.runs)
 
 
-def choose_ranks(given: Any) -> RankChoice | None:
-    if given is None or isinstance(given, RankChoice):
-        return given
+def check_ranks(name: str, given: Any) -> RankChoice:
     try:
         if isinstance(given, str):
             runs = [_EVERY] if given.strip().lower() == "all" else list(map(_from_text, given.split(",")))
@@ -42,7 +40,7 @@ def choose_ranks(given: Any) -> RankChoice | None:
     except (TypeError, ValueError):
         runs = []
     if not (runs and all(runs)):
-        raise SettingsError(f'ranks is {given!r}; it must be "all", a rank, a list of ranks, or text such as "0,4-7".')
+        raise SettingsError(f'{name} is {given!r}; it must be "all", a rank, a list of ranks, or text such as "0,4-7".')
     return RankChoice(tuple(runs))
 
 

@@ -10,7 +10,7 @@ from stepsight.errors import SettingsError
 TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
 
 
-def check_trackers(given: Any) -> tuple[Any, ...]:
+def check_trackers(name: str, given: Any) -> tuple[Any, ...]:
     trackers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for tracker in trackers:
         logs = any(hasattr(tracker, method) for method in ("log", "log_metrics", "add_scalar"))

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from stepsight.capture import ranges
 from stepsight.errors import SettingsError
-from stepsight.session.calls.call import Board
+from stepsight.session.calls.call import CallRegistry, current_call
 from stepsight.system.generators import first_step, running_loop
 from stepsight.system.messages import attempt_quietly
 from stepsight.system.switches import disabled
@@ -45,17 +45,19 @@ def annotate(name: str) -> Annotation:
 
 
 def _owner() -> int:
-    return get_ident() if (call := Board.context.get()) is None else call
+    return get_ident() if (call := current_call.get()) is None else call
 
 
-def _is_on_loan(board: Board, frame: FrameType) -> bool:
+def _is_helper_thread(calls: CallRegistry, frame: FrameType) -> bool:
     """Whether a call has handed this thread some work, as by asyncio.to_thread, and keeps it for the whole block."""
-    if get_ident() in board.busy or frame.f_code.co_flags & _CAN_SUSPEND:
+    if get_ident() in calls.busy_threads or frame.f_code.co_flags & _CAN_SUSPEND:
         return False
     return running_loop() is None
 
 
 class _Block:
+    """One open use of an annotation, by a call or else by a thread."""
+
     def __init__(self) -> None:
         self.owner = _owner()
         self.range: ranges.Range | None = None
@@ -63,6 +65,8 @@ class _Block:
 
 
 class Annotation:
+    """What `annotate` returns: a context manager and a decorator. Any thread may use it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._open: list[_Block] = []  # One instance can be open in several calls and threads at once.
@@ -70,11 +74,11 @@ class Annotation:
     def __enter__(self) -> None:
         if _compiling():
             return
-        board, block = Board.current, _Block()
+        calls, block = CallRegistry.current, _Block()
         with attempt_quietly("begin a phase"):
-            call = number if (number := board.context.get()) in board.open else None
-            if call is not None and _is_on_loan(board, sys._getframe(1)):
-                block.leave = functools.partial(board.leave, *board.enter(call))
+            call = number if (number := current_call.get()) in calls.open else None
+            if call is not None and _is_helper_thread(calls, sys._getframe(1)):
+                block.leave = functools.partial(calls.leave, *calls.enter(call))
             block.range = None if disabled() else ranges.begin(self.name, call)
         self._open.append(block)
 

@@ -2,61 +2,43 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
 from typing import Any
 
-from stepsight.config.ranks import RanksOption
-from stepsight.config.settings import DEFAULTS, front_end_settings
+from stepsight.config.options import Options
+from stepsight.config.settings import make_settings
+from stepsight.config.signatures import takes_options
 from stepsight.report.summary import Summary
-from stepsight.session.steps import Engine
+from stepsight.session.steps import StepDriver
 from stepsight.system.messages import Warner
 
 ONLY_THE_FIRST = "only a Trainer's first StepsightCallback is used. For more windows, set every."
 
 
 class BaseCallback:
-    def __init__(
-        self,
-        skip: int | None = 20,
-        count: int = 5,
-        *,
-        every: int | None = None,
-        out_dir: str | os.PathLike[str] | None = None,
-        trackers: Iterable[Any] | None = None,
-        tool: str | None = None,
-        upload_raw: bool = False,
-        launch_skip: int | None = None,
-        launch_count: int | None = None,
-        kernel: str | None = None,
-        slow_factor: float | None = None,
-        cooldown_s: float = DEFAULTS.cooldown_s,
-        max_disk_gb: float | None = DEFAULTS.max_disk_gb,
-        live_interval_s: float | None = DEFAULTS.live_interval_s,
-        dcgm_url: str | None = None,
-        prometheus: bool | int | str | None = None,
-        ranks: RanksOption = None,
-    ) -> None:
-        self._settings = front_end_settings(locals())
+    """Keeps the options and the summaries. It has a driver only while a Trainer's loop runs."""
+
+    @takes_options(Options)
+    def __init__(self, options: Options) -> None:
+        """Profiles a window of the Trainer's steps, and logs its summary."""
+        self._settings = make_settings(options)
         self.summaries: list[Summary] = []
         self._warner = Warner()
         self._armed = False
-        self._engine: Engine | None = None
-        self._steps: Any = None  # What follows the Trainer's loop, while it runs.
+        self._driver: StepDriver | None = None
+        self._steps: Any = None  # What follows the Trainer's loop, and reports to the driver.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_steps": None}
+        return {**vars(self), "_driver": None, "_steps": None}
 
     def arm(self) -> None:
         """Start a window at the next step. It can be called from any thread."""
-        if (engine := self._engine) is None:
+        if (driver := self._driver) is None:
             self._armed = True
         else:
-            engine.triggers.arm()
+            driver.arm()
 
-    def _attach(self, engine: Engine, steps: Any) -> None:
-        engine.results.summaries = self.summaries
-        self._engine, self._steps = engine, steps
+    def _attach(self, driver: StepDriver, steps: Any) -> None:
+        self._driver, self._steps = driver, steps
         if self._armed:
             self._armed = False
             self.arm()

@@ -1,7 +1,7 @@
 """Finding steps and phases in the transformers Trainer.
 
 It fetches a step's batches before any hook, has none around the forward and backward passes, and fires none on an
-exception. So a few of its methods are tapped, on the instance, for as long as it trains.
+exception. So a few of its methods are patched, on the instance, for as long as it trains.
 """
 
 from __future__ import annotations
@@ -11,15 +11,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from stepsight.frontends.taps import Tap, install_all
-from stepsight.session.steps import Engine
+from stepsight.frontends.patches import MethodPatch, install_all
+from stepsight.session.steps import StepDriver
 
 _FOLLOW = "follow the Trainer's loop"
 
 _Around = Callable[[], AbstractContextManager[None]]
 
 
-class _Tap(Tap):
+class _TrainerPatch(MethodPatch):
+    """Runs a method inside the context manager that `around` makes, and reports its exceptions."""
+
     def __init__(self, owner: Any, name: str, around: _Around, on_error: Callable[[BaseException], None]) -> None:
         super().__init__(owner, name)
         functools.update_wrapper(self, self.original, updated=())  # The Trainer reads some signatures.
@@ -35,9 +37,11 @@ class _Tap(Tap):
 
 
 class TrainerSteps:
-    def __init__(self, trainer: Any, engine: Engine, on_error: Callable[[BaseException], None]) -> None:
+    """Turns one Trainer's loop into a driver's steps and phases, until `remove` is called."""
+
+    def __init__(self, trainer: Any, driver: StepDriver, on_error: Callable[[BaseException], None]) -> None:
         """`on_error` is told of an exception that is leaving the training loop."""
-        self.engine = engine
+        self.driver = driver
         self._trainer = trainer
         self._ran = False  # Whether the open step has had a batch.
         arounds: list[tuple[Any, str, _Around]] = [
@@ -49,39 +53,39 @@ class TrainerSteps:
             (trainer, "evaluate", self._paused),
             (trainer, "_save_checkpoint", self._paused),
         ]
-        # A subclass may catch what an inner method raises, so only the outermost taps report it.
+        # A subclass may catch what an inner method raises, so only the outermost patches report it.
         outermost = ("_run_epoch",) if hasattr(trainer, "_run_epoch") else ("get_batch_samples", "training_step")
-        self._taps = install_all(
-            _Tap(owner, name, around, on_error if name in outermost else lambda error: None)
+        self._patches = install_all(
+            _TrainerPatch(owner, name, around, on_error if name in outermost else lambda error: None)
             for owner, name, around in arounds
             if hasattr(owner, name)
         )
 
     def begin(self) -> None:
-        with self.engine.attempt(_FOLLOW):
-            self.engine.begin_step(self._trainer.state.global_step)
+        with self.driver.attempt(_FOLLOW):
+            self.driver.begin_step(self._trainer.state.global_step)
 
     def end(self) -> None:
         self._ran = False
-        self.engine.end_step()
+        self.driver.end_step()
 
     def pause(self) -> None:
-        self.engine.drop_step(self._ran)
+        self.driver.drop_step(self._ran)
         self._ran = False
-        self.engine.pause()
+        self.driver.pause()
 
     def remove(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+        for patch in self._patches:
+            patch.remove()
 
     @contextmanager
     def _phase(self, name: str | None) -> Iterator[None]:
-        outer = self.engine.phase
-        self.engine.set_phase(name)
+        outer = self.driver.ranges.phase
+        self.driver.set_phase(name)
         try:
             yield
         finally:
-            self.engine.set_phase(outer)
+            self.driver.set_phase(outer)
 
     @contextmanager
     def _fetch(self) -> Iterator[None]:
@@ -94,11 +98,11 @@ class TrainerSteps:
         self._ran = True
         with self._phase("forward"):
             yield
-        with self.engine.attempt(_FOLLOW):
+        with self.driver.attempt(_FOLLOW):
             if self._trainer.accelerator.sync_gradients:
-                self.engine.set_phase("optimizer")
+                self.driver.set_phase("optimizer")
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
-        self.engine.pause()
+        self.driver.pause()
         yield

@@ -17,7 +17,7 @@ from stepsight.capture.external import tool_attached
 from stepsight.capture.files import remove_fragments, remove_if_empty
 from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSession
 from stepsight.config.launch import Launch, NsysLaunch
-from stepsight.config.settings import DEFAULTS
+from stepsight.config.settings import Settings
 from stepsight.errors import StepsightError
 from stepsight.launcher.job import (
     NO_WINDOW,
@@ -32,7 +32,7 @@ from stepsight.launcher.job import (
     supervisor_command,
 )
 from stepsight.launcher.nsys_injection import removable_injection
-from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results
+from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results, show
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn
 from stepsight.system.polling import wait_until
@@ -135,7 +135,8 @@ def _finish_windows(session: NsysSession, launch: Launch) -> None:
     if not wait_until(lambda: not at_work(), ANALYSIS_TIMEOUT_S):
         for pid in at_work():
             processes.send(pid, signal.SIGKILL)
-    results = Results(list, replace(DEFAULTS, max_disk_gb=None), warner := Warner(job_goes_on=False))
+    warner = Warner(job_goes_on=False)
+    results = Results(Settings(max_disk_gb=None), warner, on_summary=show)
     for window in windows[: -1 if session.recording else None]:
         if window.raw is not None and window.raw.exists():  # Its worker died.
             with warner.attempt("summarize a window"):

@@ -9,17 +9,21 @@ from typing import Any
 
 from stepsight.capture import device
 
-_KEPT_LAPS = 1000
+_KEPT_STEPS = 1000
 
 
 @dataclass
 class _Run:
-    """Consecutive steps, on one GPU's clock or, with no GPU, the host's."""
+    """Consecutive steps, on one GPU's clock or, with no GPU, the CPU's."""
 
     gpu: int | None
     start: Any
     end: Any = None
     steps: int = 0
+
+    @property
+    def ms(self) -> float:
+        return float((self.end - self.start) * 1e3 if self.gpu is None else self.start.elapsed_time(self.end))
 
 
 def _now(gpu: int | None) -> Any:
@@ -31,44 +35,57 @@ def _now(gpu: int | None) -> Any:
 
 
 class Baseline:
+    """Times a loop's unprofiled steps, to compare a window with.
+
+    The steps just before a scheduled window are timed on the GPU. A triggered window comes with no warning, so every
+    step is timed on the CPU's clock too.
+
+    Attributes:
+        step_ms: The latest baseline, as of the last `update`.
+    """
+
     def __init__(self) -> None:
+        self.step_ms: float | None = None
         self._runs: list[_Run] = []
         self._current: _Run | None = None
-        self._lap_began: float | None = None
-        self._laps: deque[float] = deque(maxlen=_KEPT_LAPS)
+        self._last_step_ended: float | None = None
+        self._cpu_seconds: deque[float] = deque(maxlen=_KEPT_STEPS)
 
     def begin_step(self) -> None:
+        """Call only for the steps that are to be timed on the GPU."""
         if self._current is None:
             gpu = next(iter(device.in_use()), None)
             self._current = _Run(gpu, _now(gpu))
             self._runs.append(self._current)
 
-    def end_step(self) -> None:
+    def end_step(self) -> float | None:
+        """Call for every unprofiled step. Returns the seconds since the one before it ended, if it follows one."""
         if self._current is not None:
             self._current.end = _now(self._current.gpu)
             self._current.steps += 1
-
-    def lap(self) -> float | None:
-        """The host's seconds from the end of one unprofiled step to the end of the next."""
-        began, self._lap_began = self._lap_began, time.perf_counter()
+        began, self._last_step_ended = self._last_step_ended, time.perf_counter()
         if began is None:
             return None
-        self._laps.append(self._lap_began - began)
-        return self._laps[-1]
-
-    def recent_ms(self, most: int | None) -> float | None:
-        """For a window that came with no warning. Over many steps, the host can't be far ahead of the GPU's pace."""
-        steps = min(most or _KEPT_LAPS, len(self._laps) // 2)  # The first half warms up, or recovers.
-        return round(sum(list(self._laps)[-steps:]) / steps * 1e3, 4) if steps else None
+        self._cpu_seconds.append(self._last_step_ended - began)
+        return self._cpu_seconds[-1]
 
     def pause(self) -> None:
-        self._current = self._lap_began = None
+        self._current = self._last_step_ended = None
 
-    def take_ms(self) -> float | None:
-        """The mean step time since the last call. The device must have been synchronized."""
-        runs = [run for run in self._runs if run.steps]
-        self._runs = []
-        self._laps.clear()
+    def cpu_clock_ms(self, most_steps: int | None) -> float | None:
+        """The mean of recent steps. Over many of them, the CPU can't be far ahead of the GPU."""
+        steps = min(most_steps or _KEPT_STEPS, len(self._cpu_seconds) // 2)  # The first half warms up, or recovers.
+        return round(sum(list(self._cpu_seconds)[-steps:]) / steps * 1e3, 4) if steps else None
+
+    def update(self, instead_ms: float | None) -> bool:
+        """Set `step_ms` from the steps since the last call, or to `instead_ms`, and say whether there was either.
+
+        The device must have been synchronized.
+        """
+        runs, self._runs = [run for run in self._runs if run.steps], []
+        self._cpu_seconds.clear()
         self.pause()
-        total = sum((run.end - run.start) * 1e3 if run.gpu is None else run.start.elapsed_time(run.end) for run in runs)
-        return round(total / sum(run.steps for run in runs), 4) if runs else None
+        timed_ms = round(sum(run.ms for run in runs) / sum(run.steps for run in runs), 4) if runs else None
+        new_ms = instead_ms or timed_ms
+        self.step_ms = new_ms or self.step_ms
+        return bool(new_ms)

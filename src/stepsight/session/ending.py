@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-import threading
 from typing import NoReturn
 
 from stepsight.config.launch import Launch
+from stepsight.session.sigterm.guard import on_main_thread
 from stepsight.system.messages import say
 
 _PARENT_VARIABLE = "STEPSIGHT_ENDS_WITH_WORKERS"
@@ -41,7 +41,7 @@ def follow_spawned_workers() -> None:
     def end(*_: object) -> NoReturn:
         raise WindowDone(0)
 
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(_signal()) is signal.SIG_DFL:
+    if on_main_thread() and signal.getsignal(_signal()) is signal.SIG_DFL:
         signal.signal(_signal(), end)
         os.environ[_PARENT_VARIABLE] = str(os.getpid())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,16 +12,23 @@ from stepsight.capture.external import tool_attached
 from stepsight.capture.files import remove_if_empty, writing_to
 from stepsight.config.launch import Launch
 from stepsight.config.ranks import RankChoice
-from stepsight.session.meeting import meet
-from stepsight.session.window import Recording
+from stepsight.session.shared_folder import find_shared_folder
+from stepsight.session.window import Window
 from stepsight.summary.rank_folders import rank_folder
 from stepsight.system.messages import Warner
 
 
-class Team(NamedTuple):
+class Ranks(NamedTuple):
+    """This process's rank, the job's size where that is known, and the ranks that were chosen to record."""
+
     rank: int
     world_size: int | None
     chosen: list[int]
+
+    @property
+    def is_first(self) -> bool:
+        """Rank zero takes the triggers, and logs the results."""
+        return self.rank == 0
 
     @property
     def records(self) -> bool:
@@ -37,9 +45,9 @@ class Team(NamedTuple):
         return {"rank": self.rank, "world_size": self.world_size} if self.rank or self.world_size != 1 else {}
 
 
-def join_team(
+def find_ranks(
     launch: Launch, choice: RankChoice | None, rank: int | None, world_size: int | None, warner: Warner
-) -> Team:
+) -> Ranks:
     """The front end gives the rank and the job's size, where it knows them."""
     rank = device.global_rank() if rank is None else rank
     size = max(world_size or device.world_size(), rank + 1)
@@ -47,17 +55,20 @@ def join_team(
         if choice and choice.among(size) != [0] and not rank:
             warner.warn("ranks is ignored: Nsight Compute measures rank zero alone.")
         choice = None
-    chosen = (choice and choice.among(size)) or [0]
+    existing = choice.among(size) if choice else []
+    chosen = existing or [0]
     if choice and choice.exceeds(size) and not rank:
-        instead = "Those are left out" if choice.among(size) else "Rank zero is recorded instead"
+        instead = "Those are left out" if existing else "Rank zero is recorded instead"
         warner.warn(f"ranks names some that this job doesn't have: its last is {size - 1}. {instead}.")
     if rank not in chosen:
         launch.replies.expect_no_window()
-    return Team(rank, world_size or (size if size == device.world_size() else None), chosen)
+    if not world_size:
+        world_size = size if size == device.world_size() else None
+    return Ranks(rank, world_size, chosen)
 
 
-class Onlooker(Backend):
-    """For a rank zero that was not chosen. It follows the window only to merge it."""
+class NullBackend(Backend):
+    """Records nothing, for a rank zero that was not chosen. It follows the window only to merge it."""
 
     marks = False
 
@@ -71,25 +82,35 @@ class Onlooker(Backend):
         pass
 
 
-class TeamWindow(Recording):
-    """One rank's part of a window that several record."""
+class RankWindow(Window):
+    """One rank's part of a window that several record. It has no shared folder under the user's own profiler."""
 
-    shared: Path | None = None  # The folder of them all. None where the user's own profiler writes the files.
+    def __init__(
+        self,
+        backend: Backend,
+        steps: range,
+        out_dir: Path,
+        facts: Mapping[str, object],
+        ranks: Ranks,
+        *,
+        scheduled_start: int,
+    ) -> None:
+        self._ranks, self._scheduled_start = ranks, scheduled_start
+        super().__init__(backend, steps, out_dir, facts)
 
-    def __init__(self, team: Team, start: int, backend: Backend, steps: range, out_dir: Path, **facts: object) -> None:
-        """`start` is the step at which the schedule starts the window."""
-        self._team, self._start = team, start
-        super().__init__(backend, steps, out_dir, **facts)
-
-    def stop(self) -> Recorded | None:
+    def _stop(self) -> Recorded | None:
         try:
-            return super().stop()
+            return super()._stop()
         finally:
-            if self.shared is not None and not self.has_steps:
-                remove_if_empty(self.shared)
+            if self.shared_folder is not None and not self.has_steps:
+                remove_if_empty(self.shared_folder)
 
     def _new_folder(self, out_dir: Path, stage: object) -> Path:
-        self.shared = meet(out_dir, self._team.rank, self._team.world_size or 0, stage, f"step{self._start:06}")
+        rank, world_size, _ = self._ranks
+        self.shared_folder = find_shared_folder(
+            out_dir, rank, world_size or 0, stage, f"step{self._scheduled_start:06}"
+        )
+        folder = rank_folder(self.shared_folder, rank)
         with writing_to(out_dir):
-            (folder := rank_folder(self.shared, self._team.rank)).mkdir(parents=True)
+            folder.mkdir(parents=True)
         return folder

@@ -18,20 +18,21 @@ from msgspec import Struct
 
 from stepsight.capture.backend import Recorded
 from stepsight.capture.files import remove_fragments, remove_if_empty
-from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE, Settings
+from stepsight.config.settings import Settings
 from stepsight.errors import StepsightError, describe
 from stepsight.report.summary import Summary
-from stepsight.summary import SUMMARY_FILE, window_files
+from stepsight.summary import SUMMARY_FILE
 from stepsight.summary.rank_folders import ANALYSING, HURRY
 from stepsight.summary.retention import hold_captures, releasing
 from stepsight.system.messages import Warner, debug, say
 from stepsight.system.tools import helper_environment, kill_group, start_helper, tool_environment
 from stepsight.system.watchdog import WATCHED, Watchdog
-from stepsight.trackers import Tracker
 
 ANALYSIS_TIMEOUT_S = 180
 HURRIED_WAIT_S = 20  # For the analysis, when the job has been told to stop.
 MAX_WORKERS = 4
+CAP_VARIABLE = "STEPSIGHT_MAX_DISK_GB"  # JSON for the analysis process.
+STEPS_VARIABLE = "STEPSIGHT_STEPS"  # JSON for the analysis process: the steps of an ncu window.
 
 
 class Gathering(Struct):
@@ -83,13 +84,13 @@ class _Task:
             kill_group(self._writer)
         with self._errors as errors:
             errors.seek(0)
-            said = errors.read().decode(errors="replace").strip()
-        if said:
-            debug(f"the analysis process said:\n{said}")
-        complaint = said.rpartition("\n")[2]
-        for sign in (ANALYSING, HURRY):
+            output = errors.read().decode(errors="replace").strip()
+        if output:
+            debug(f"the analysis process said:\n{output}")
+        complaint = output.rpartition("\n")[2]
+        for marker in (ANALYSING, HURRY):
             with suppress(OSError):
-                (self.folder / sign).unlink()
+                (self.folder / marker).unlink()
         if (self.folder / SUMMARY_FILE).exists():
             return Summary.load(self.folder / SUMMARY_FILE)
         remove_fragments(self.folder)
@@ -100,10 +101,12 @@ class _Task:
 
 
 def _retry_hint(source: Path) -> str:
-    return f" To try again: stepsight summarize {shlex.quote(str(source))}" * source.exists()
+    return f" To try again: stepsight summarize {shlex.quote(str(source))}" if source.exists() else ""
 
 
 class _Analysis(_Task):
+    """Runs worker.py on one capture."""
+
     def __init__(self, recorded: Recorded, max_disk_gb: float | None, is_part: bool) -> None:
         self._writer, self.is_part, file = recorded.writer, is_part, recorded.file
         env = helper_environment()
@@ -111,7 +114,7 @@ class _Analysis(_Task):
         if recorded.nsys is not None:
             env["STEPSIGHT_NSYS"] = recorded.nsys
         env[STEPS_VARIABLE] = json.dumps(recorded.steps)
-        written = recorded.writer and recorded.writer.stdout
+        written = recorded.writer.stdout if recorded.writer else None
         arguments = [str(recorded.raw or file), str(file), *recorded.notes]
         if is_part:
             file.with_name(ANALYSING).touch()
@@ -127,6 +130,8 @@ class _Analysis(_Task):
 
 
 class _Merge(_Task):
+    """Runs gather.py, which merges the ranks' summaries of one window."""
+
     def __init__(self, window: Path, wanted: Gathering) -> None:
         with tempfile.TemporaryFile() as order:
             order.write(msgspec.json.encode(wanted))
@@ -146,44 +151,33 @@ def show(summary: Summary, folder: Path) -> None:
 
 
 class Results:
-    def __init__(
-        self,
-        find_trackers: Callable[[], list[Tracker]],
-        settings: Settings,
-        warner: Warner,
-        on_summary: Callable[[Summary], None] = lambda summary: None,
-        shows: bool = True,
-    ) -> None:
-        self._shows = shows
-        self._on_summary = on_summary
-        self._max_disk_gb = settings.max_disk_gb
-        self.summaries: list[Summary] = []
+    """The queue of windows that are being analysed. `deliver` passes each summary and its folder to `on_summary`."""
+
+    def __init__(self, settings: Settings, warner: Warner, on_summary: Callable[[Summary, Path], None]) -> None:
         self.pending: deque[_Task] = deque()
-        self._find_trackers = find_trackers
-        self._upload_raw = settings.upload_raw
-        self._warner = warner
-        self._rank_wait_s = settings.rank_wait_s
-        self._absent: list[int] = []
+        self._settings, self._warner, self._on_summary = settings, warner, on_summary
+        self._absent_ranks: list[int] = []
         self._stuck = False  # Whether the latest analysis ran out of time.
 
-    def submit(self, recorded: Recorded, is_part: bool = False) -> None:
-        """`is_part` says that rank zero will merge this window with the other ranks'."""
+    def submit(self, recorded: Recorded, is_part: bool = False) -> int:
+        """Start a worker, and return its pid. `is_part` says that rank zero will merge this window with others."""
         self._make_room()
-        self._add(_Analysis(recorded, self._max_disk_gb, is_part))
+        self._add(analysis := _Analysis(recorded, self._settings.max_disk_gb, is_part))
+        return analysis.worker.pid
 
     def gather(self, window: Path, ranks: list[int]) -> None:
         """Merge what these ranks leave in a window's folder."""
         self._make_room()
-        self._add(_Merge(window, Gathering(ranks, self._absent, self._rank_wait_s)))
+        self._add(_Merge(window, Gathering(ranks, self._absent_ranks, self._settings.rank_wait_s)))
 
     def hurry(self) -> None:
-        """Wait only briefly for ranks that show no sign of life."""
+        """Wait only briefly for ranks that show no marker of life."""
         for task in self.pending:
             task.hurry()
 
     def _add(self, task: _Task) -> None:
         self.pending.append(task)
-        if self._upload_raw:
+        if self._settings.upload_raw:
             task.hold = hold_captures(task.folder)
 
     def _make_room(self) -> None:
@@ -193,18 +187,18 @@ class Results:
             if not self._deliver_next(0 if self._stuck else ANALYSIS_TIMEOUT_S) and self._stuck:
                 raise StepsightError("earlier analyses are stuck, so this window's capture is left as it is.")
 
-    def deliver(self, patience_s: float = 0) -> bool:
-        """Show and log the finished windows, in order, and say whether there were any."""
-        until, before = time.monotonic() + patience_s, len(self.pending)
+    def deliver(self, timeout_s: float = 0) -> bool:
+        """Pass on the finished windows, in order, and say whether there were any."""
+        until, before = time.monotonic() + timeout_s, len(self.pending)
         while self.pending and self._deliver_next(until - time.monotonic()):
             pass
         return len(self.pending) < before
 
-    def _deliver_next(self, patience_s: float) -> bool:
+    def _deliver_next(self, timeout_s: float) -> bool:
         analysis = self.pending[0]
-        if patience_s > 0:
+        if timeout_s > 0:
             with suppress(subprocess.TimeoutExpired):
-                analysis.worker.wait(min(patience_s, analysis.deadline - time.monotonic()))
+                analysis.worker.wait(min(timeout_s, analysis.deadline - time.monotonic()))
         if analysis.worker.poll() is None and time.monotonic() < analysis.deadline:
             return False
         self.pending.popleft()
@@ -216,13 +210,6 @@ class Results:
             if analysis.is_part:
                 return True
             if isinstance(analysis, _Merge) and summary.ranks:
-                self._absent = summary.ranks.missing
-            if self._shows:
-                show(summary, folder)
-            self.summaries.append(summary)
-            self._on_summary(summary)
-            files = window_files(summary, folder, self._upload_raw)
-            for tracker in self._find_trackers():
-                with self._warner.attempt(f"log a window to {tracker}"):
-                    tracker.log(summary, files)
+                self._absent_ranks = summary.ranks.missing
+            self._on_summary(summary, folder)
         return True

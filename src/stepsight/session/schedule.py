@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ _BASELINE_STEPS = 10
 
 @dataclass(frozen=True)
 class Schedule:
+    """Windows of `count` steps: the first at step `skip`, and with `every` one more every so many steps."""
+
     skip: int | None  # With None, no window is scheduled.
     count: int
     every: int | None = None
@@ -28,7 +31,12 @@ class Schedule:
             start += ((step - start - self.count) // self.every + 1) * self.every
         return range(start, start + self.count)
 
-    def calm(self, step: int) -> range:
+    def last_overlapping(self, steps: range) -> range | None:
+        """The window that holds the last of these steps, if one does."""
+        window = self.upcoming(steps[-1])
+        return window if window is not None and steps[-1] in window else None
+
+    def unscheduled_from(self, step: int) -> range:
         """The steps from this one on that can be in neither a window nor its baseline."""
         window = self.upcoming(step)
         return range(step, sys.maxsize if window is None else window.start - _BASELINE_STEPS - self.count)
@@ -42,7 +50,7 @@ class Schedule:
         since = first_step
         if self.every is not None and window.start != self.skip:
             since = max(since, window.stop - self.every)
-        wanted = -(-_BASELINE_STEPS // self.count) * self.count
+        wanted = math.ceil(_BASELINE_STEPS / self.count) * self.count
         steps = min(wanted, max(window.start - since, 0) // 2)
         if steps > self.count:
             steps -= steps % self.count

@@ -1,4 +1,4 @@
-"""The one step and window state machine. Front ends only tell it where steps and phases begin and end."""
+"""`StepDriver`: opens and closes windows of steps that follow one another, as a training loop's do."""
 
 from __future__ import annotations
 
@@ -10,44 +10,35 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec
 
 from stepsight import markers
 from stepsight.capture import device, ranges
-from stepsight.capture.choose import advise_on_tool, choose_backend
-from stepsight.capture.external import FORKED_UNDER_NSYS
-from stepsight.capture.torch import cupti
-from stepsight.config.launch import Launch
-from stepsight.config.settings import DEFAULT_OUT_DIR, DEFAULTS, Settings
-from stepsight.live.monitor import Monitor
+from stepsight.config.settings import Settings
+from stepsight.report.summary import Summary
 from stepsight.session.baseline import Baseline
 from stepsight.session.ending import end_job
-from stepsight.session.ranks import Onlooker, Team, TeamWindow, join_team
-from stepsight.session.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S, Results
-from stepsight.session.schedule import Schedule
-from stepsight.session.sigterm.guard import SigtermGuard
-from stepsight.session.triggers import Triggers
-from stepsight.session.window import ANOTHER_WINDOW, Recording
+from stepsight.session.ranks import NullBackend, Ranks, RankWindow, find_ranks
+from stepsight.session.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S
+from stepsight.session.session import Session
+from stepsight.session.step_ranges import StepRanges
+from stepsight.session.window import ANOTHER_WINDOW, Window
 from stepsight.system.forks import in_forked_children
-from stepsight.system.messages import Warner, attempt_quietly, say
-from stepsight.trackers import Trackers
+from stepsight.system.messages import Warner, attempt_quietly
 
 MAX_PAUSE_S = 30
-_PACE_BLOCK = 5
-_UNMARKED: ranges.Range = (None, None)
-_COASTED: ranges.Range = (None, lambda: None)
 
 _P = ParamSpec("_P")
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_drivers: weakref.WeakSet[StepDriver] = weakref.WeakSet()
 
 
-def _harmless(method: Callable[Concatenate[Engine, _P], None]) -> Callable[Concatenate[Engine, _P], None]:
-    """A fault in profiling becomes a warning, and a SIGTERM waits until the call is over."""
+def _guarded(method: Callable[Concatenate[StepDriver, _P], None]) -> Callable[Concatenate[StepDriver, _P], None]:
+    """A failure in the method becomes a warning, and a SIGTERM waits until the method is over."""
 
     @functools.wraps(method)
-    def guarded(self: Engine, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
-        sigterm = self._sigterm
+    def guarded(self: StepDriver, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        sigterm = self.session.sigterm
         nested, sigterm.busy = sigterm.busy, True
         try:
             method(self, *args, **kwargs)
@@ -61,10 +52,20 @@ def _harmless(method: Callable[Concatenate[Engine, _P], None]) -> Callable[Conca
     return guarded
 
 
-class Engine:
+class StepDriver:
+    """Is told by a front end where steps and phases begin and end, and drives a `Session` from that.
+
+    A run lasts from the first step until `close`, and another run may follow. Only the thread that runs the steps may
+    call it, except for `arm`. No failure of stepsight's gets past it.
+
+    Attributes:
+        marking: Whether a tool records this step's ranges. If none does, a front end need not report phases.
+    """
+
     def __init__(
         self,
         settings: Settings,
+        summaries: list[Summary],
         *,
         stage: str | None = None,
         rank: int | None = None,
@@ -74,76 +75,51 @@ class Engine:
         torch_reserved: bool = False,
     ) -> None:
         """`torch_reserved` says that the job has a torch profiler of its own, running or not."""
-        self.warner = Warner()
-        self._settings = settings
-        self._out_dir = settings.out_dir or Path(DEFAULT_OUT_DIR).absolute()
-        # Every rank has to know where the job ends, and only rank zero sees a trigger.
-        skip = DEFAULTS.skip if settings.stop_after_window and settings.skip is None else settings.skip
-        self._schedule = Schedule(skip, settings.count, settings.every)
-        self.triggers = Triggers(settings, _PACE_BLOCK)
-        self._stage, self._rank, self._torch_reserved = stage, rank, torch_reserved
-        self._world_size = world_size
-        self._team = Team(0, 1, [0])  # Until the first step: the job may not have met its other ranks yet.
-        self._loggers, self._key_prefix = loggers, key_prefix
-        self._position = (0, 0)  # The latest step's number, and its place on the tracker's axis.
+        if settings.stop_after_window and settings.skip is None:
+            # Every rank has to know where the job ends, and only rank zero sees a trigger.
+            settings = replace(settings, skip=Settings.skip)
+        self._settings, self._stage, self._torch_reserved = settings, stage, torch_reserved
+        self._rank, self._world_size = rank, world_size
+        self._ranks = Ranks(0, 1, [0])  # Until the first step: the job may not have met its other ranks yet.
+        self._new_session = functools.partial(
+            Session, settings, self, summaries=summaries, warner=Warner(), loggers=loggers, key_prefix=key_prefix
+        )
         self._made_in = os.getpid()
-        self.next_number = 0
+        self._position = (0, 0)
+        self._next_number = 0
         self._first_number: int | None = None
-        self._tried: range | None = None  # The latest window, recorded or not.
-        self._owes_explanation = skip is not None
+        self._last_tried: range | None = None  # The latest scheduled window, whether or not it was recorded.
         self._reset_process_state()
-        _engines.add(self)
+        _drivers.add(self)
 
     def _reset_process_state(self) -> None:
-        """Set up what belongs to one process. A forked child starts with none of its parent's."""
-        self._launch = Launch.read()
-        self._trackers = Trackers(
-            self._settings.trackers,
-            loggers=self._loggers,
-            prefix=self._key_prefix,
-            out_dir=self._out_dir,
-            launch=self._launch,
-            warner=self.warner,
-            starts_run=False,
-        )
-        self._live = Monitor(self._settings, self._launch, self._out_dir, self.warner, lambda: self._position)
-        self.results = Results(
-            self._trackers.for_logging, self._settings, self.warner, self._live.show, not self._launch.launcher_reports
-        )
-        self._sigterm = SigtermGuard(lambda: self._close_for_good(HURRIED_WAIT_S))
+        self.session = self._new_session()
+        self.ranges = StepRanges()
+        self.marking = False
         self._baseline = Baseline()
-        self._baseline_ms: float | None = None
-        self.marking = False  # Whether anything records this step's ranges. If not, its phases can go unsaid.
         self._tool_listens = False
-        self.phase: str | None = None
-        self._step: ranges.Range | None = None
-        self._phase: ranges.Range | None = None
-        self._pid: int | None = None  # Set from the first step until `close`.
-        self._recording: Recording | None = None
-        self._calm = range(0)  # Steps in which the schedule asks for nothing.
-        self._coasting = range(0)  # The same, while nothing else needs a look at each step.
+        self._running_in: int | None = None  # The process's id, during a run.
+        self._unscheduled = range(0)  # Steps that are in neither a window nor its baseline.
+        self._idle_steps = range(0)  # The same, while nothing else needs a look at each step.
+        self._in_idle_step = False
 
     def leave_to_parent(self) -> None:
-        """In a forked child. If it goes on to mark steps, it begins a run of its own."""
+        """Called in a forked child. If the child goes on to mark steps, it begins a run of its own."""
+        self._inherited = dict(vars(self))  # Never freed: a child can't destroy its parent's CUDA events.
+        self._reset_process_state()
         if self._first_number is not None:
-            self._inherited = dict(vars(self))  # Never freed: a child can't destroy its parent's CUDA events.
-            summaries = self.results.summaries
-            self._reset_process_state()
-            self.results.summaries, self._owes_explanation = summaries, False
-            self.triggers.take()
+            self.session.window_is_owed = False
 
     def fail(self, action: str, error: Exception) -> None:
-        """Warn of a fault, and close the open window: the same fault could keep it from ever reaching its end."""
-        self.warner.failed(action, error)
-        if self._recording is not None:
+        """Warn of a failure, and close the open window, which the same failure could keep from ever ending."""
+        self.session.warner.failed(action, error)
+        if self.session.window is not None:
             with attempt_quietly("end a step"):
-                if self._step is not None:
-                    self._abandon_step(ran=True)
+                self._abandon_step(ran=True)
             with attempt_quietly("close a window"):
-                self._stop_recording("stepsight failed")
-        if not self.results.pending:
-            with attempt_quietly("restore the SIGTERM handler"):
-                self._sigterm.remove()
+                self._close_window("stepsight failed")
+        with attempt_quietly("restore the SIGTERM handler"):
+            self.session.release_sigterm_if_idle()
 
     @contextmanager
     def attempt(self, action: str) -> Iterator[None]:
@@ -153,307 +129,285 @@ class Engine:
         except Exception as error:
             self.fail(action, error)
 
-    @property
-    def in_step(self) -> bool:
-        return self._step is not None
+    def position(self) -> tuple[int, int]:
+        return self._position
 
-    @property
-    def _has_logged(self) -> bool:
-        return bool(self.results.summaries) or self._trackers.has_live
+    def arm(self) -> None:
+        self.session.triggers.arm()
 
-    def coast_into(self, number: int, global_step: int) -> bool:
-        """A cheaper `begin_step`, for a step in which nothing can happen. Says whether this is one."""
-        quiet = number in self._coasting and self._step is None and Recording.active is None
-        if quiet and self.triggers.reason is None and time.monotonic() < self.triggers.look_at:
-            self.next_number, self._position, self._step = number, (number, global_step), _COASTED
-            return True
-        return False
+    def begin_idle_step(self, number: int, global_step: int) -> bool:
+        """A cheaper `begin_step`, for a step in which nothing can happen. Says whether this is such a step."""
+        triggers = self.session.triggers
+        if number not in self._idle_steps or self.ranges.in_step or Window.active is not None:
+            return False
+        if triggers.reason is not None or time.monotonic() >= triggers.next_poll_at:
+            return False
+        self._next_number, self._position = number, (number, global_step)
+        self.ranges.in_step = self._in_idle_step = True
+        return True
 
-    @_harmless
+    @_guarded
     def begin_step(self, number: int | None = None, global_step: int | None = None) -> None:
         """`global_step` is the step's place on the tracker's axis, where that is not its number."""
-        if self._step is not None or device.capturing_graph():  # A step that is being captured doesn't run.
+        if self.ranges.in_step or device.capturing_graph():  # A step that is being captured doesn't run.
             return
-        if number is not None:
-            self.next_number = number
-        number = self.next_number
+        self._next_number = number = self._next_number if number is None else number
         self._position = (number, number if global_step is None else global_step)
-        if self._pid is None:
+        if self._running_in is None:
             self._begin_run(number)
-        if self._settings.stop_after_window:
-            self._end_job_if_done()
-        if not self._rank or self._team.records:
-            self._follow_schedule(*self._position)
+        self._end_job_if_done()
+        if self._ranks.is_first or self._ranks.records:
+            self._follow_schedule(number)
         else:
-            self._calm = range(sys.maxsize)
-            self.triggers.look()
-        self.marking = self._tool_listens or Recording.active is not None
-        self._step = ranges.begin(markers.STEP, number) if self.marking else _UNMARKED
-        busy = self.marking or self.results.pending or self._settings.stop_after_window or self._settings.slow_factor
-        self._coasting = range(0) if busy else self._calm
+            self._unscheduled = range(sys.maxsize)
+            self.session.triggers.poll()
+        self.marking = self._tool_listens or Window.active is not None
+        self.ranges.begin_step(number, marked=self.marking)
+        watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
+        busy = self.marking or self.session.results.pending or watches_each_step
+        self._idle_steps = range(0) if busy else self._unscheduled
 
-    @_harmless
+    @_guarded
     def set_phase(self, name: str | None) -> None:
-        """The built-in phases never overlap: each ends the one before."""
-        if self._step is not None and name != self.phase:
-            previous, self._phase, self.phase = self._phase, None, name
-            ranges.end(previous)
-            if name is not None and self.marking:
-                self._phase = ranges.begin(name)
+        self.ranges.set_phase(name)
 
     def end_step(self) -> None:
-        if self._step is _COASTED:
-            self._step = self.phase = None
-            self.next_number += 1
-            self._baseline.end_step()
-            self._baseline.lap()
-        else:
+        if not self._in_idle_step:
             self._end_step()
-
-    @_harmless
-    def _end_step(self) -> None:
-        if self._step is None:
             return
-        self.next_number += 1
-        recording = self._recording
-        last = recording is not None and self.next_number >= recording.steps.stop
-        if recording is None:
-            self._baseline.end_step()
-            if (seconds := self._baseline.lap()) is not None:
-                self.triggers.timed("steps", seconds)
-        else:
-            recording.whole_steps += 1
-            if last and not recording.backend.sees_gpu:
-                device.synchronize()  # Inside the step, or the host's clock would miss the GPU's end.
-        self._end_ranges()
-        if last:
-            self._stop_recording()
-        if self._settings.stop_after_window:
-            self._end_job_if_done()
+        self.ranges.in_step = self._in_idle_step = False
+        self.ranges.phase = None
+        self._next_number += 1
+        self._baseline.end_step()
 
-    @_harmless
+    @_guarded
+    def _end_step(self) -> None:
+        if not self.ranges.in_step:
+            return
+        self._next_number += 1
+        window = self.session.window
+        is_last = window is not None and self._next_number >= window.steps.stop
+        if window is None:
+            if (seconds := self._baseline.end_step()) is not None:
+                self.session.triggers.add_step_time("steps", seconds)
+        else:
+            window.whole_steps += 1
+            if is_last and not window.backend.sees_gpu:
+                device.synchronize()  # Inside the step, or the CPU's clock would miss the end of the GPU's work.
+        self.ranges.end_step()
+        if is_last:
+            self._close_window()
+        self._end_job_if_done()
+
+    @_guarded
     def drop_step(self, ran: bool) -> None:
         """End a step without counting it: one that was cut short (`ran`), or a fetch that found no more batches."""
-        if self._step is not None:
+        if self.ranges.in_step:
             self._abandon_step(ran)
             self.pause()
 
-    @_harmless
+    @_guarded
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
         self._baseline.pause()
-        if self._recording is None or self._step is not None:
+        window = self.session.window
+        if window is None or self.ranges.in_step:
             return
-        if self.next_number >= self._recording.steps.stop:
-            self._stop_recording()
+        if self._next_number >= window.steps.stop:
+            self._close_window()
         else:
-            self._recording.pause()
+            window.pause()
 
-    @_harmless
-    def idle(self) -> None:
-        """Called now and then during a pause."""
-        recording = self._recording
-        if recording is None:
+    @_guarded
+    def check_pause(self) -> None:
+        """Called now and then during a long pause, such as a validation."""
+        window = self.session.window
+        if window is None:
             self._deliver()
-        elif recording.paused_at is not None and time.monotonic() - recording.paused_at > MAX_PAUSE_S:
-            self._stop_recording(f"the job paused for over {MAX_PAUSE_S} s")
+        elif window.paused_at is not None and time.monotonic() - window.paused_at > MAX_PAUSE_S:
+            self._close_window(f"the job paused for over {MAX_PAUSE_S} s")
 
-    @_harmless
-    def close(self, error: BaseException | None = None, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
-        """Close an open window, and wait for the results. Steps may follow."""
-        if self._pid != os.getpid():
+    @_guarded
+    def interrupt(self, why: str) -> None:
+        self._abandon_step(ran=True)
+        self._baseline.pause()
+        if self.session.window is not None:
+            self._close_window(why)
+
+    @_guarded
+    def close(self, error: BaseException | None = None, timeout_s: float = ANALYSIS_TIMEOUT_S) -> None:
+        """End the run: close an open window, and wait for the results. `error` is what ended the job's loop."""
+        if self._running_in != os.getpid():
             if self._first_number is None and self._made_in == os.getpid() and not (self._rank or device.global_rank()):
-                self._explain_no_window()
+                self._warn_if_no_window(advise=True)
             return
-        self._pid, self._coasting = None, range(0)
-        atexit.unregister(self._close_for_good)
+        self._running_in, self._idle_steps = None, range(0)
+        atexit.unregister(self._close_at_exit)
         try:
-            self._end_run(error, patience_s)
+            self._end_run(error, timeout_s)
         finally:
-            self._sigterm.remove()
+            self.session.sigterm.set_wanted(False)
 
-    def _end_run(self, error: BaseException | None, patience_s: float) -> None:
-        self._interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
-        self.triggers.stop_listening()
-        self._live.stop()
-        if not self._rank:
-            self._explain_no_window(advise=error is None)
-        told_to_stop = isinstance(error, KeyboardInterrupt | SystemExit)
-        if error is not None or patience_s < ANALYSIS_TIMEOUT_S:
-            self.results.hurry()
-        self._deliver(min(patience_s, HURRIED_WAIT_S) if told_to_stop else patience_s)
-        if self._has_logged:
-            self._trackers.settle()  # A spawned worker may end without running its exit handlers.
-        if self.results.pending:
-            say(f"the analysis is still running, and will leave its summary under {self._out_dir}.")
+    def close_at_sigterm(self) -> None:
+        self._close_at_exit(HURRIED_WAIT_S)
+
+    def _close_at_exit(self, timeout_s: float = ANALYSIS_TIMEOUT_S) -> None:
+        if self._running_in == os.getpid():
+            self.close(timeout_s=timeout_s)
+            with self.session.warner.attempt("log the last results"):
+                self.session.flush_trackers(process_ends=True)
 
     def _begin_run(self, number: int) -> None:
-        self._pid = os.getpid()
-        atexit.register(self._close_for_good)
+        session = self.session
+        self._running_in = os.getpid()
+        atexit.register(self._close_at_exit)
         if self._first_number is None:
             self._first_number = number
-        self._team = join_team(self._launch, self._settings.ranks, self._rank, self._world_size, self.warner)
-        self._rank = self._team.rank
-        if not self._rank:
-            advise_on_tool(self._launch, self._settings.tool, self.warner)
-            self.triggers.listen(self.warner)
-        self._live.start(self._rank)
+        self._ranks = find_ranks(session.launch, self._settings.ranks, self._rank, self._world_size, session.warner)
+        self._rank = self._ranks.rank
+        if self._ranks.is_first:
+            session.advise_on_tool()
+            session.triggers.listen(session.warner)
+        session.live.start(self._rank)
         # The launcher's nsys records only in windows, but another rank may have opened one.
-        only_in_windows = self._launch.nsys is not None and self._team.world_size == 1
+        only_in_windows = session.launch.nsys is not None and self._ranks.world_size == 1
         self._tool_listens = ranges.attached_domain() is not None and not only_in_windows
 
+    def _end_run(self, error: BaseException | None, timeout_s: float) -> None:
+        session = self.session
+        self.interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
+        session.triggers.stop_listening()
+        session.live.stop()
+        if not self._rank:
+            self._warn_if_no_window(advise=error is None)
+        if error is not None or timeout_s < ANALYSIS_TIMEOUT_S:
+            session.results.hurry()
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            timeout_s = min(timeout_s, HURRIED_WAIT_S)
+        self._deliver(timeout_s)
+        session.flush_trackers(process_ends=False)  # A spawned worker may end without running its exit handlers.
+        session.mention_unfinished_analysis()
+
     def _end_job_if_done(self) -> None:
-        """Every rank ends at the same step, so that none waits in a collective."""
-        window = self._schedule.upcoming(self._first_number or 0)
-        if window is None or self.next_number >= window.stop:
-            with self.warner.attempt("finish the window"):
+        """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective."""
+        if not self._settings.stop_after_window:
+            return
+        steps = self.session.schedule.upcoming(self._first_number or 0)
+        if steps is None or self._next_number >= steps.stop:
+            with self.session.warner.attempt("finish the window"):
                 device.synchronize()
             self.close()
-            end_job(self._launch, self._rank or 0)
+            end_job(self.session.launch, self._ranks.rank)
 
-    def _close_for_good(self, patience_s: float = ANALYSIS_TIMEOUT_S) -> None:
-        if self._pid == os.getpid():
-            self.close(patience_s=patience_s)
-            with self.warner.attempt("log the last results"):
-                if self._has_logged:
-                    self._trackers.flush()
-
-    def _follow_schedule(self, number: int, global_step: int) -> None:
-        if self._recording is not None and number not in self._recording.steps:
-            self._stop_recording()
-        if self._recording is not None:
-            self._recording.resume()
-            return
-        if self.results.pending or self._live.readings:
+    def _follow_schedule(self, number: int) -> None:
+        """At the start of a step, close, resume or open a window, or else time the step for the baseline."""
+        session, schedule = self.session, self.session.schedule
+        if session.window is not None:
+            if number in session.window.steps:
+                session.window.resume()
+                return
+            self._close_window()
+        if session.results.pending or session.live.readings:
             self._deliver()
-        self.triggers.look()
-        if number in self._calm and self.triggers.reason is None:
+        session.triggers.poll()
+        if number in self._unscheduled and session.triggers.reason is None:
             return
-        window, self._calm = self._schedule.upcoming(number), self._schedule.calm(number)
-        asked = range(number, number + self._settings.count)
-        if reason := self._take_trigger(asked, window):
-            self._tried = self._schedule.upcoming(asked.stop - 1)  # It takes the place of one that it overlaps.
-            if self._tried is not None and self._tried.start >= asked.stop:
-                self._tried = None
-            with self.attempt("record a window"):
-                self._start_recording(asked, number, global_step, reason)
+        scheduled, self._unscheduled = schedule.upcoming(number), schedule.unscheduled_from(number)
+        on_demand = range(number, number + self._settings.count)
+        if trigger := self._take_trigger(on_demand, scheduled):
+            self._last_tried = schedule.last_overlapping(on_demand)  # The triggered window takes its place.
+            self._open_window(on_demand, trigger)
+        elif scheduled is None or scheduled == self._last_tried:
             return
-        if window is None or window == self._tried:
-            return
-        if number in window:
-            self._tried = window
-            with self.attempt("record a window"):
-                self._start_recording(window, number, global_step)
-        elif not self.results.pending and number in self._schedule.baseline(window, self._first_number or 0):
+        elif number in scheduled:
+            self._last_tried = scheduled
+            self._open_window(scheduled, trigger=None)
+        elif not session.results.pending and number in schedule.baseline(scheduled, self._first_number or 0):
             self._baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
 
-    def _take_trigger(self, asked: range, scheduled: range | None) -> str | None:
-        """The other ranks can't be told of it, so it gives way to a window that they are about to record."""
-        reason = self.triggers.take()
-        overlaps = self._team.merges and scheduled is not None and scheduled.start < asked.stop
+    def _take_trigger(self, on_demand: range, scheduled: range | None) -> str | None:
+        """The other ranks can't be told of a trigger, so it gives way to a window that they are about to record."""
+        reason = self.session.triggers.take()
+        overlaps = self._ranks.merges and scheduled is not None and scheduled.start < on_demand.stop
         return None if overlaps or self._rank or self._settings.stop_after_window else reason
 
-    def _start_recording(self, window: range, number: int, global_step: int, reason: str | None = None) -> None:
-        owed, self._owes_explanation = self._owes_explanation, False
-        if Recording.active is not None:
-            self.warner.warn(ANOTHER_WINDOW)
+    def _open_window(self, steps: range, trigger: str | None) -> None:
+        session = self.session
+        was_owed, session.window_is_owed = session.window_is_owed, False  # If it fails to open, a warning says why.
+        if Window.active is not None:
+            session.warner.warn(ANOTHER_WINDOW)
             return
-        if not self._rank:
-            self._trackers.before_run_finishes(self.close)
-            self._trackers.hand_over(self._settings.upload_raw)
-        give_way = functools.partial(self._interrupt, "the job started a torch profiler of its own")
-        team, selection = self._team, self._settings.selection
-        backend = (
-            choose_backend(self._launch, selection, self._torch_reserved, give_way, self.warner, many_ranks=team.merges)
-            if team.records or reason
-            else Onlooker(self._launch)
-        )
-        device.synchronize()
-        by_host = self._baseline.recent_ms(_PACE_BLOCK if self.triggers.pace_changed else None) if reason else None
-        fresh = self._baseline.take_ms()
-        fresh = by_host or fresh
-        self._baseline_ms = fresh or self._baseline_ms
-        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": self._baseline_ms}
-        slowed = fresh and cupti.Cupti.attached
-        with self.warner.attempt("guard the window from SIGTERM"):
-            self._sigterm.install()
-        record = functools.partial(TeamWindow, team, window.start) if team.merges and not reason else Recording
-        self._recording = record(backend, range(number, window.stop), self._out_dir, **facts, **team.facts)
-        self._owes_explanation = owed
-        if self._launch.forked_under_nsys:
-            self._recording.notes.append(FORKED_UNDER_NSYS)
-        if reason:
-            self._recording.notes.append(reason + " Its baseline is from the host's clock." * bool(by_host))
-        if slowed:
-            self._recording.notes.append(cupti.LINGERS)
-        if self._baseline_ms and not fresh:
-            self._recording.notes.append("The windows are close together, so the baseline is an earlier window's.")
-        if number > window.start:
-            self._recording.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
+        with self.attempt("record a window"):
+            self._start_recording(steps, trigger)
+            session.window_is_owed = was_owed
 
-    @_harmless
-    def _interrupt(self, why: str) -> None:
-        if self._step is not None:
-            self._abandon_step(ran=True)
-        self._baseline.pause()
-        if self._recording is not None:
-            self._stop_recording(why)
+    def _start_recording(self, steps: range, trigger: str | None) -> None:
+        session, ranks, baseline = self.session, self._ranks, self._baseline
+        number, global_step = self._position
+        if ranks.is_first:
+            session.prepare_trackers()
+        if ranks.records or trigger:
+            backend = session.choose_backend(torch_reserved=self._torch_reserved, many_ranks=ranks.merges)
+        else:
+            backend = NullBackend(session.launch)
+        device.synchronize()
+        cpu_clock_ms = baseline.cpu_clock_ms(session.triggers.baseline_limit) if trigger else None
+        is_new = baseline.update(cpu_clock_ms)
+        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": baseline.step_ms, **ranks.facts}
+
+        def start() -> Window:
+            remaining = range(number, steps.stop)
+            if ranks.merges and not trigger:
+                return RankWindow(backend, remaining, session.out_dir, facts, ranks, scheduled_start=steps.start)
+            return Window(backend, remaining, session.out_dir, facts)
+
+        if cpu_clock_ms:
+            trigger = f"{trigger} Its baseline is from the host's clock."
+        window = session.open_window(start, trigger=trigger, new_baseline=is_new)
+        if baseline.step_ms and not is_new:
+            window.notes.append("The windows are close together, so the baseline is an earlier window's.")
+        if number > steps.start:
+            window.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
 
     def _abandon_step(self, ran: bool) -> None:
-        self.next_number += ran
-        if self._recording is not None:
-            self._recording.cut_steps += ran
-        try:
-            ranges.mark(markers.CUT if ran else markers.VOID)
-        finally:
-            self._end_ranges()
+        if not self.ranges.in_step:
+            return
+        self._in_idle_step = False
+        if ran:
+            self._next_number += 1
+            if self.session.window is not None:
+                self.session.window.cut_steps += 1
+        self.ranges.abandon_step(markers.CUT if ran else markers.VOID)
 
-    def _end_ranges(self) -> None:
-        phase, step = self._phase, self._step
-        self._phase = self._step = self.phase = None
-        if step is not _UNMARKED:
-            ranges.end(phase)
-            ranges.end(step)
-
-    def _stop_recording(self, why: str = "a step was cut short") -> None:
-        recording, self._recording = self._recording, None
-        assert recording is not None
-        if recording.whole_steps < len(recording.steps):
-            recording.notes.append(f"{recording.whole_steps} of {len(recording.steps)} {markers.CUT_SHORT}: {why}.")
-        shared = recording.shared if isinstance(recording, TeamWindow) else None
-        with self.warner.attempt("record a window"):
-            if recorded := recording.stop():
-                self.results.submit(recorded, is_part=shared is not None)
-        if recording.has_steps:
-            self._owes_explanation = False
-        if shared is not None and recording.has_steps and not self._rank:
-            with self.warner.attempt("merge the ranks' windows"):
-                self.results.gather(shared, self._team.chosen)
+    def _close_window(self, why: str = "a step was cut short") -> None:
+        window = self.session.close_window(why)
+        if window.shared_folder is not None and window.has_steps and self._ranks.is_first:
+            with self.session.warner.attempt("merge the ranks' windows"):
+                self.session.results.gather(window.shared_folder, self._ranks.chosen)
         self._deliver()
 
-    def _deliver(self, patience_s: float = 0) -> None:
-        self._trackers.log_live(self._live.take(), self.close)
-        if self.results.deliver(patience_s):
-            self._baseline.pause()
-        if not self.results.pending:
-            self._sigterm.remove()
+    def _deliver(self, timeout_s: float = 0) -> None:
+        if self.session.deliver(timeout_s):
+            self._baseline.pause()  # The time that logging took is not the job's.
+        self.session.release_sigterm_if_idle()
 
-    def _explain_no_window(self, advise: bool = True) -> None:
-        if not self._owes_explanation:
+    def _warn_if_no_window(self, *, advise: bool) -> None:
+        session, first = self.session, self._first_number or 0
+        if not session.window_is_owed:
             return
-        self._owes_explanation = False
-        first, what = self._first_number or 0, self._stage or "the run"
-        if window := self._schedule.upcoming(first):
-            cause = f"ended after {self.next_number} steps, before its window at step {window.start}"
-            cause += ". Lower skip" * advise
+        session.window_is_owed = False
+        if steps := session.schedule.upcoming(first):
+            cause = f"ended after {self._next_number} steps, before its window at step {steps.start}"
+            if advise:
+                cause += ". Lower skip"
         else:
-            cause = f"began at step {first}, after its window at step {self._schedule.skip}. Raise skip, or set every"
-        self.warner.warn(f"nothing was recorded: {what} {cause}.")
+            cause = f"began at step {first}, after its window at step {session.schedule.skip}. Raise skip, or set every"
+        session.warner.warn(f"nothing was recorded: {self._stage or 'the run'} {cause}.")
 
 
 def _leave_to_parent() -> None:
-    for engine in list(_engines):
-        engine.leave_to_parent()
+    for driver in list(_drivers):
+        driver.leave_to_parent()
 
 
 in_forked_children(_leave_to_parent)

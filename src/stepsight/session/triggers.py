@@ -8,15 +8,15 @@ from collections import defaultdict, deque
 from statistics import median
 
 from stepsight.config.settings import Settings
-from stepsight.session.inbox import Inbox
+from stepsight.session.trigger_socket import TriggerSocket
 from stepsight.system.messages import Warner
 
-_LOOK_EVERY_S = 0.1
+_POLL_EVERY_S = 0.1
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
 
 
-class Pace:
-    """Step times in blocks, so that one slow step is no change of pace."""
+class _StepTimes:
+    """Step times in blocks, so that one slow step is no slowdown."""
 
     def __init__(self) -> None:
         self.block: list[float] = []
@@ -31,45 +31,52 @@ class Pace:
 
 
 class Triggers:
-    def __init__(self, settings: Settings, block: int) -> None:
-        """The pace is judged after every `block` steps."""
-        self.reason: str | None = None  # Why a window is wanted, as a sentence for its notes.
-        self.pace_changed = False  # Whether that is why. Earlier steps are then no baseline for the window.
-        self._settings, self._block = settings, block
-        self._inbox: Inbox | None = None
-        self.look_at = self._calm_until = 0.0
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+    """Collects requests for a window, until the driver takes them. Any thread can call `arm`.
+
+    Attributes:
+        reason: Why a window is wanted, as a sentence for its notes.
+        baseline_limit: After a slowdown, the number of latest steps that are slow, and so fit for a baseline.
+    """
+
+    def __init__(self, settings: Settings, block_size: int) -> None:
+        """A slowdown is looked for after every `block_size` steps."""
+        self.reason: str | None = None
+        self.baseline_limit: int | None = None
+        self._settings, self._block_size = settings, block_size
+        self._socket: TriggerSocket | None = None
+        self.next_poll_at = self._cooldown_ends_at = 0.0
+        self._step_times: defaultdict[str, _StepTimes] = defaultdict(_StepTimes)
 
     def listen(self, warner: Warner) -> None:
         if sys.platform == "linux":
             with warner.attempt("listen for `stepsight trigger`"):
-                self._inbox = Inbox.shared()
+                self._socket = TriggerSocket.shared()
 
     def stop_listening(self) -> None:
-        self._inbox = None
+        self._socket = None
 
     def arm(self) -> None:
-        self.reason, self.pace_changed = "arm() asked for this window.", False
+        self.reason, self.baseline_limit = "arm() asked for this window.", None
 
-    def look(self) -> None:
-        if (now := time.monotonic()) >= self.look_at:
-            self.look_at = now + _LOOK_EVERY_S
-            if (inbox := self._inbox) is not None and inbox.take():
-                self.reason, self.pace_changed = "`stepsight trigger` asked for this window.", False
+    def poll(self) -> None:
+        if (now := time.monotonic()) >= self.next_poll_at:
+            self.next_poll_at = now + _POLL_EVERY_S
+            if (listener := self._socket) is not None and listener.take():
+                self.reason, self.baseline_limit = "`stepsight trigger` asked for this window.", None
 
     def take(self) -> str | None:
         reason, self.reason = self.reason, None
         return reason
 
-    def timed(self, what: str, seconds: float) -> None:
+    def add_step_time(self, what: str, seconds: float) -> None:
         """Give each unprofiled step. `what` names the steps that are alike, in the plural."""
         if (factor := self._settings.slow_factor) is None:
             return
-        pace = self._paces[what]
-        pace.block.append(seconds)
-        if len(pace.block) >= self._block and (compared := pace.close_block()):
+        times = self._step_times[what]
+        times.block.append(seconds)
+        if len(times.block) >= self._block_size and (compared := times.close_block()):
             now, usual = compared
-            if now > factor * usual and time.monotonic() >= self._calm_until:
-                self._calm_until = time.monotonic() + self._settings.cooldown_s
-                self.pace_changed = True
+            if now > factor * usual and time.monotonic() >= self._cooldown_ends_at:
+                self._cooldown_ends_at = time.monotonic() + self._settings.cooldown_s
+                self.baseline_limit = self._block_size
                 self.reason = f"This window opened because {what} slowed from {usual * 1e3:.2f} to {now * 1e3:.2f} ms."

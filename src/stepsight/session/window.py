@@ -6,7 +6,7 @@ import itertools
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
@@ -23,12 +23,21 @@ from stepsight.system.messages import attempt_quietly
 ANOTHER_WINDOW = "another stepsight window is open in this process, so this one is skipped."
 
 
-class Recording:
-    active: ClassVar[Recording | None] = None  # A process records one window at a time.
-    _claim: ClassVar[threading.Lock] = threading.Lock()
+class Window:
+    """A recording of some steps by one back end. Making one starts the tool, and `close` stops it.
 
-    def __init__(self, backend: Backend, steps: range, out_dir: Path, **facts: object) -> None:
-        """Start recording. The device must have been synchronized."""
+    Attributes:
+        active: The open window. A process records one at a time, whichever session it belongs to.
+        whole_steps: The steps that ran to their end in it. Its driver counts these, and `cut_steps`.
+        shared_folder: The folder in which rank zero merges this window with other ranks', if it does.
+    """
+
+    active: ClassVar[Window | None] = None
+    _claim: ClassVar[threading.Lock] = threading.Lock()
+    shared_folder: Path | None = None
+
+    def __init__(self, backend: Backend, steps: range, out_dir: Path, facts: Mapping[str, object]) -> None:
+        """`facts` go into the capture, in the window's mark. The device must have been synchronized."""
         self.steps = steps
         self.whole_steps = self.cut_steps = 0
         self.paused_at: float | None = None
@@ -37,10 +46,10 @@ class Recording:
         self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
         self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:
-            with Recording._claim:
-                if Recording.active is not None:
+            with Window._claim:
+                if Window.active is not None:
                     raise StepsightError(ANOTHER_WINDOW)
-                Recording.active = self
+                Window.active = self
             backend.describe({"first": steps.start, "stage": facts["stage"], "global_step": facts.get("global_step")})
             backend.start(self._folder)
         except BaseException:
@@ -48,7 +57,8 @@ class Recording:
             self._remove_empty_folder()
             raise
         with self._stopping_on_failure():
-            cupti.Cupti.attached |= backend.sees_gpu and bool(device.in_use())
+            if backend.sees_gpu and device.in_use():
+                cupti.Cupti.attached = True
             self._mark(markers.window_mark(**facts))
 
     @property
@@ -69,7 +79,13 @@ class Recording:
             device.synchronize()
             self.backend.set_paused(False)
 
-    def stop(self) -> Recorded | None:
+    def close(self, why: str) -> Recorded | None:
+        """`why` goes into the notes if some of the window's steps are missing."""
+        if self.whole_steps < len(self.steps):
+            self.notes.append(f"{self.whole_steps} of {len(self.steps)} {markers.CUT_SHORT}: {why}.")
+        return self._stop()
+
+    def _stop(self) -> Recorded | None:
         """Stop recording. A window with no step in it leaves nothing."""
         try:
             try:
@@ -106,7 +122,7 @@ class Recording:
             yield
         except BaseException:
             with attempt_quietly("stop a window that failed to open"):
-                self.stop()
+                self._stop()
             raise
 
     def _mark(self, text: str) -> None:
@@ -119,7 +135,7 @@ class Recording:
             if self._rank_facts:
                 self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
             self._mark(markers.WINDOW_END)
-            self._settle()
+            self._wait_for_gpu()
 
     def _new_folder(self, out_dir: Path, stage: object) -> Path:
         return new_folder(out_dir, stage, self._name())
@@ -127,15 +143,15 @@ class Recording:
     def _name(self) -> str:
         return f"step{self.steps.start:06}"
 
-    def _settle(self) -> None:
+    def _wait_for_gpu(self) -> None:
         device.synchronize()
 
     def _release(self) -> None:
         try:
             self.backend.end_turn()
         finally:
-            if Recording.active is self:
-                Recording.active = None
+            if Window.active is self:
+                Window.active = None
 
     def _remove_empty_folder(self) -> None:
         if self.backend.makes_file:
@@ -157,7 +173,7 @@ def new_folder(parent: Path, *parts: object) -> Path:
 
 def _leave_to_parent() -> None:
     """A window that is open at a fork goes on in the parent alone."""
-    window, Recording.active, Recording._claim = Recording.active, None, threading.Lock()
+    window, Window.active, Window._claim = Window.active, None, threading.Lock()
     ranges.recorder = None
     cupti.Cupti.attached = False
     if window is not None:

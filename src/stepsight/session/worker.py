@@ -16,9 +16,9 @@ from stepsight.analysis.counters import add_steps
 from stepsight.api import summarize
 from stepsight.capture.files import remove_fragments, writing_to
 from stepsight.capture.nsys.redact import publish
-from stepsight.config.settings import CAP_VARIABLE, STEPS_VARIABLE
 from stepsight.errors import StepsightError, describe
 from stepsight.markers import CUT_SHORT
+from stepsight.session.results import CAP_VARIABLE, STEPS_VARIABLE
 from stepsight.summary.rank_folders import ANALYSING
 from stepsight.summary.retention import make_room
 from stepsight.system.messages import log_failure

@@ -1,19 +1,19 @@
 """Finding steps and phases in a Lightning loop.
 
 Lightning fetches a batch and copies it to the device before any callback hook runs. The Trainer's profiler is told
-of both, and of every hook, so its `start` and `stop` are tapped. The profiler itself keeps working.
+of both, and of every hook, so its `start` and `stop` are patched. The profiler itself keeps working.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from stepsight.frontends.taps import Tap, install_all
-from stepsight.session.steps import Engine
+from stepsight.frontends.patches import MethodPatch, install_all
+from stepsight.session.steps import StepDriver
 
 # For each stage: its fetch, its step, and the word in its batch hooks.
 _STAGES = {
@@ -22,117 +22,89 @@ _STAGES = {
     "test": ("test_next", "test_step", "test"),
     "predict": ("predict_next", "predict_step", "predict"),
 }
-_MODULE = "[LightningModule]"
-_MOST_ACTIONS = 1000
-
-_Handlers = dict[str, tuple[str | tuple[str, ...], Callable[[], None]]]
+_FOLLOW = "follow Lightning's loop"
+_MODULE, _STRATEGY = "[LightningModule]", "[Strategy]"
 
 
-class _Tap(Tap):
-    """Stands in for one method of the Trainer's profiler. Actions are named `[Source]Class.name`."""
+class _Handler(NamedTuple):
+    """What to do at an action. Actions are named `[Source]Class.name`, and `source` is how the name has to start."""
 
-    def __init__(self, profiler: Any, method: str, handlers: _Handlers, engine: Engine) -> None:
-        self._handlers, self._engine = handlers, engine
-        self._names = tuple(handlers)
-        self._find: Callable[[str], Callable[[], None] | None] = self._look_up
+    run: Callable[[], None]
+    source: str | tuple[str, ...] = "["
+
+
+class _ProfilerPatch(MethodPatch):
+    """Stands in for `start` or `stop` of the Trainer's profiler. It handles the actions that end in one of `names`."""
+
+    def __init__(self, profiler: Any, method: str, handlers: dict[str, _Handler], driver: StepDriver) -> None:
+        super().__init__(profiler, method)
+        self.names = tuple(handlers)
+        self._handlers, self._driver = handlers, driver
         # Under manual optimization, hooks fire inside a compiled training_step.
         self._handle_uncompiled = torch.compiler.disable(self._handle)
-        super().__init__(profiler, method)
 
     def __call__(self, action_name: str) -> None:
         self.original(action_name)
-        if action_name.endswith(self._names):
+        if action_name.endswith(self.names):
             self._handle_uncompiled(action_name)
 
     def _handle(self, action: str) -> None:
         try:
-            if handler := self._find(action):
-                handler()
+            handler = self._handlers.get(action.rpartition(".")[2])
+            if handler is not None and action.startswith(handler.source):
+                handler.run()
         except Exception as error:
-            self._engine.fail("follow Lightning's loop", error)
-
-    def _look_up(self, action: str) -> Callable[[], None] | None:
-        entry = self._handlers.get(action.rpartition(".")[2])
-        return entry[1] if entry and action.startswith(entry[0]) and action.endswith(self._names) else None
-
-
-class _QuickTap(_Tap, dict[str, None]):
-    """For the default profiler, which does nothing. A step has dozens of actions, and few of them matter.
-
-    It remembers the others as its keys, so that calling it with one runs no Python at all.
-    """
-
-    __call__ = dict.__getitem__  # type: ignore[assignment]
-    __missing__ = _Tap._handle
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.follow(self._names)
-
-    def follow(self, names: tuple[str, ...]) -> None:
-        self._names = names
-        self._find = lru_cache(_MOST_ACTIONS)(self._look_up)
-        self.clear()
-
-    def _look_up(self, action: str) -> Callable[[], None] | None:
-        handler = super()._look_up(action)
-        if handler is None and len(self) < _MOST_ACTIONS:
-            self[action] = None
-        return handler
+            self._driver.fail(_FOLLOW, error)
 
 
 class LightningSteps:
-    def __init__(self, trainer: Any, stage: str, engine: Engine, callback: Any) -> None:
-        self._trainer, self._stage, self._engine, self._callback = trainer, stage, engine, callback
+    """Turns the actions of one Trainer's loop into a driver's steps and phases, until `remove` is called."""
+
+    def __init__(self, trainer: Any, stage: str, driver: StepDriver, callback: Any) -> None:
+        self._trainer, self._stage, self._driver, self._callback = trainer, stage, driver, callback
         self._batch = "none"  # Then "running" from the batch's start hook, and "done" from its end hook.
         self._optimizing = False
         self._outer: dict[str, str | None] = {}  # The phase that each phase interrupted.
         fetch, step, word = _STAGES[stage]
-        starts: _Handlers = {
-            fetch: ("[", self._before_fetch),
-            "batch_to_device": ("[Strategy]", partial(self._enter, "to_device")),
-            f"on_{word}_batch_start": ("[", self._before_batch),
-            step: ("[Strategy]", partial(self._enter, "forward")),
-            "on_after_backward": ("[", self._after_backward),
-            "optimizer_step": ((_MODULE, "optimizer_step"), self._before_optimizer),
-            "on_before_optimizer_step": ("[", partial(engine.set_phase, "optimizer")),
-            "on_predict_epoch_end": ("[", self.pause),
+        starts = {
+            fetch: _Handler(self._before_fetch),
+            "batch_to_device": _Handler(partial(self._enter, "to_device"), _STRATEGY),
+            f"on_{word}_batch_start": _Handler(self._before_batch),
+            step: _Handler(partial(self._enter, "forward"), _STRATEGY),
+            "on_after_backward": _Handler(self._after_backward),
+            "optimizer_step": _Handler(self._before_optimizer, (_MODULE, "optimizer_step")),
+            "on_before_optimizer_step": _Handler(partial(driver.set_phase, "optimizer")),
+            "on_predict_epoch_end": _Handler(self.pause),
         }
-        stops: _Handlers = {
-            fetch: ("[", partial(self._leave, "data")),
-            "batch_to_device": ("[Strategy]", partial(self._leave, "to_device")),
-            step: ("[Strategy]", partial(self._leave, "forward")),
-            "on_before_backward": (_MODULE, partial(self._enter, "backward")),
-            "optimizer_step": ((_MODULE, "optimizer_step"), self._after_optimizer),
-            f"on_{word}_batch_end": (_MODULE, self._after_batch),
+        stops = {
+            fetch: _Handler(partial(self._leave, "data")),
+            "batch_to_device": _Handler(partial(self._leave, "to_device"), _STRATEGY),
+            step: _Handler(partial(self._leave, "forward"), _STRATEGY),
+            "on_before_backward": _Handler(partial(self._enter, "backward"), _MODULE),
+            "optimizer_step": _Handler(self._after_optimizer, (_MODULE, "optimizer_step")),
+            f"on_{word}_batch_end": _Handler(self._after_batch, _MODULE),
         }
-        profiler = trainer.profiler
-        patched = vars(profiler).keys() & {"start", "stop"}
-        does_nothing = type(profiler).__name__ == "PassThroughProfiler" and not patched
-        # Under manual optimization torch.compile traces the taps, and one that changed would make it compile again.
-        tap = _QuickTap if does_nothing and trainer.lightning_module.automatic_optimization else _Tap
-        self._phases_too = True
-        self._for_phases = tuple(starts), tuple(stops)
-        self._for_steps = (
+        self._names_with_phases = tuple(starts), tuple(stops)
+        self._names_without_phases = (
             (fetch, f"{callback.state_key}.on_{word}_batch_start", "on_predict_epoch_end"),
             (f"on_{word}_batch_end",),
         )
-        self._taps = install_all(
-            tap(profiler, method, handlers, engine) for method, handlers in (("start", starts), ("stop", stops))
-        )
+        self._start = _ProfilerPatch(trainer.profiler, "start", starts, driver)
+        self._stop = _ProfilerPatch(trainer.profiler, "stop", stops, driver)
+        install_all([self._start, self._stop])
 
     def pause(self) -> None:
         """A step that is still open was skipped by a hook that returned -1, or was a fetch that found no batch."""
-        with self._engine.attempt("follow Lightning's loop"):
+        with self._driver.attempt(_FOLLOW):
             if self._batch == "done":
                 self._end_step()
-            self._engine.drop_step(ran=self._batch == "running")
+            self._driver.drop_step(ran=self._batch == "running")
             self._batch = "none"
-            self._engine.pause()
+            self._driver.pause()
 
     def remove(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+        self._start.remove()
+        self._stop.remove()
 
     def _begin_step(self, already_counted: bool = False) -> None:
         if self._batch == "running":  # The step method takes the loader's iterator, and fetches by itself.
@@ -141,53 +113,55 @@ class LightningSteps:
             self._end_step()
         if self._callback not in self._trainer.callbacks:  # A tuner is making trial runs.
             return
-        loop = self._trainer.fit_loop.epoch_loop
-        # global_step stands still under accumulation. This count of batches doesn't, and it survives a resume.
-        number = loop.batch_progress.total.ready - already_counted if self._stage == "fit" else None
-        if number is not None and self._engine.coast_into(number, loop._batches_that_stepped):
-            return
-        self._engine.begin_step(number, global_step=loop._batches_that_stepped)
-        if self._phases_too != self._engine.marking:
-            self._phases_too = self._engine.marking
-            for tap, names in zip(self._taps, self._for_phases if self._phases_too else self._for_steps, strict=True):
-                if isinstance(tap, _QuickTap):
-                    tap.follow(names)
+        loop, number = self._trainer.fit_loop.epoch_loop, None
+        if self._stage == "fit":
+            # global_step stands still under accumulation. This count of batches doesn't, and it survives a resume.
+            number = loop.batch_progress.total.ready
+            if already_counted:
+                number -= 1
+            if self._driver.begin_idle_step(number, loop._batches_that_stepped):
+                return
+        self._driver.begin_step(number, global_step=loop._batches_that_stepped)
+        # Under manual optimization torch.compile traces the patches, and would compile again if their names changed.
+        if self._trainer.lightning_module.automatic_optimization:
+            names = self._names_with_phases if self._driver.marking else self._names_without_phases
+            self._start.names, self._stop.names = names
 
     def _end_step(self) -> None:
         self._batch = "none"
-        self._engine.end_step()
+        self._driver.end_step()
 
     def _before_fetch(self) -> None:
         self._begin_step()
-        if self._phases_too:
+        if self._driver.marking:
             self._enter("data")
 
     def _before_batch(self) -> None:
-        if not self._engine.in_step or self._batch == "done":
+        if not self._driver.ranges.in_step or self._batch == "done":
             self._begin_step(already_counted=True)
         self._batch = "running"
 
     def _after_batch(self) -> None:
-        if self._stage == "predict":  # Predictions are copied to the host after this hook.
+        if self._stage == "predict":  # Predictions are copied to the CPU after this hook.
             self._batch = "done"
         else:
             self._end_step()
 
     def _enter(self, phase: str) -> None:
-        self._outer[phase] = self._engine.phase
-        self._engine.set_phase(phase)
+        self._outer[phase] = self._driver.ranges.phase
+        self._driver.set_phase(phase)
 
     def _leave(self, phase: str) -> None:
-        self._engine.set_phase(self._outer.get(phase))
+        self._driver.set_phase(self._outer.get(phase))
 
     def _after_backward(self) -> None:
-        if self._engine.phase == "backward":
-            self._engine.set_phase("optimizer" if self._optimizing else self._outer.get("backward"))
+        if self._driver.ranges.phase == "backward":
+            self._driver.set_phase("optimizer" if self._optimizing else self._outer.get("backward"))
 
     def _before_optimizer(self) -> None:
         """The optimizer's closure runs forward and backward, so its own phase begins only after them."""
         self._optimizing = True
-        self._outer["optimizer"] = self._engine.phase
+        self._outer["optimizer"] = self._driver.ranges.phase
 
     def _after_optimizer(self) -> None:
         self._optimizing = False

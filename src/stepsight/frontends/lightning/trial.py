@@ -19,6 +19,8 @@ def write_no_checkpoints(trainer: Any) -> None:
 
 
 class _SaveOnlyForTuner:
+    """Takes the place of `Trainer.save_checkpoint`. Unlike a closure, it can be pickled with the Trainer."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
@@ -72,6 +74,8 @@ class _Anything:
 
 
 class _SilentLogger(_Anything):
+    """A logger that drops what it is given. Files that the job puts in its folder go when the launcher ends."""
+
     name, version, group_separator = "stepsight", 0, "/"
 
     def __init__(self, folder: Path) -> None:

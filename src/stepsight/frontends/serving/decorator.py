@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from stepsight.config.ranks import RanksOption
-from stepsight.config.settings import DEFAULTS, Settings, front_end_settings
+from stepsight.config.options import ServerOptions
+from stepsight.config.settings import Settings, make_settings
+from stepsight.config.signatures import show_options
 from stepsight.errors import SettingsError
 from stepsight.frontends.serving import process
 from stepsight.frontends.serving.wrappers import wrap
@@ -16,6 +16,7 @@ from stepsight.system.messages import Warner
 from stepsight.system.switches import disabled
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_P = ParamSpec("_P")
 
 
 class Profiled:
@@ -29,16 +30,16 @@ class Profiled:
     close = staticmethod(process.close)
     summaries = process.summaries
 
-    def __init__(self, settings: Settings, chosen: bool) -> None:
-        """`chosen` says that the settings are not merely the defaults."""
-        self._settings, self._chosen = settings, chosen
+    def __init__(self, settings: Settings, has_options: bool) -> None:
+        """`has_options` says that the script gave other options than the defaults."""
+        self._settings, self._has_options = settings, has_options
         if not disabled():
             with Warner().attempt("set up profiling"):
-                process.configure(settings, chosen)
+                process.configure(settings, has_options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle can take a handler, and this with it, to a process in which its decorator never ran."""
-        return Profiled, (self._settings, self._chosen)
+        return Profiled, (self._settings, self._has_options)
 
     def __call__(self, function: _F) -> _F:
         given: Any = function
@@ -57,49 +58,33 @@ class Profiled:
         return given  # type: ignore[no-any-return]
 
 
-@overload
-def profiled(function: _F, /, **options: Any) -> _F: ...
-@overload
-def profiled(**options: Any) -> Profiled: ...
-def profiled(  # type: ignore[misc]
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    skip: int | None = 20,
-    count: int = 5,
-    every: int | None = None,
-    out_dir: str | os.PathLike[str] | None = None,
-    trackers: Iterable[Any] | None = None,
-    tool: str | None = None,
-    upload_raw: bool = False,
-    launch_skip: int | None = None,
-    launch_count: int | None = None,
-    kernel: str | None = None,
-    slow_factor: float | None = None,
-    cooldown_s: float = DEFAULTS.cooldown_s,
-    max_disk_gb: float | None = DEFAULTS.max_disk_gb,
-    time_limit_s: float = DEFAULTS.time_limit_s,
-    live_interval_s: float | None = DEFAULTS.live_interval_s,
-    dcgm_url: str | None = None,
-    prometheus: bool | int | str | None = None,
-    ranks: RanksOption = None,
-) -> Any:
+class _ProfiledType(Protocol[_P]):
+    """The two ways to call `profiled`, for type checkers and editors."""
+
+    @overload
+    def __call__(self, function: _F, /, *args: _P.args, **kwargs: _P.kwargs) -> _F: ...
+    @overload
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Profiled: ...
+
+
+def _takes_options(options_class: Callable[_P, ServerOptions]) -> Callable[[Any], _ProfiledType[_P]]:
+    def decorate(function: Any) -> Any:
+        show_options(function, options_class, positional=False)
+        return function
+
+    return decorate
+
+
+@_takes_options(ServerOptions)
+def profiled(function: Callable[..., Any] | None = None, /, **given: Any) -> Any:
     """Make each call of a function, coroutine or generator a step. A streamed response lasts to its last chunk.
 
-    A process's handlers share one count of calls and one capture. The arguments are those of `stepsight.Profiler`, and:
-
-    Args:
-        trackers: Here "wandb" starts a run where none is active, in one group with the other workers' runs.
-        time_limit_s: A window closes after so long, with the calls that have ended.
-        ranks: Only these ranks of torch.distributed record, each with a summary of its own. By default, all do.
+    A process's handlers share one count of calls and one capture. In `trackers`, "wandb" starts a run where none is
+    active, in one group with the other workers' runs.
     """
-    options = dict(locals())
-    chosen = any(options[name] != default for name, default in _NOT_CHOSEN.items())
-    decorator = Profiled(front_end_settings(options), chosen)
+    options = ServerOptions(**given)
+    decorator = Profiled(make_settings(options), has_options=options != ServerOptions())
     return decorator if function is None else decorator(function)
-
-
-_NOT_CHOSEN: dict[str, Any] = profiled.__kwdefaults__ or {}
 
 
 def _name(function: Any) -> str:

@@ -1,4 +1,4 @@
-"""The one capture that a process's handlers share."""
+"""The one driver and capture that a process's handlers share."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import threading
 
 from stepsight.config.settings import Settings
 from stepsight.report.summary import Summary
-from stepsight.session.calls.call import Board
-from stepsight.session.calls.driver import Controller
+from stepsight.session.calls.call import CallRegistry
+from stepsight.session.calls.driver import CallDriver
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import Warner, warn
 from stepsight.trackers.wandb.own_run import OwnRun
@@ -18,53 +18,53 @@ summaries: list[Summary] = []
 
 _lock = threading.RLock()
 _settings: Settings | None = None
-_chosen = False  # Whether a decorator has given options.
-_controller: Controller | None = None
-_retired: list[Controller] = []
-_own_run = OwnRun()
+_has_options = False  # Whether a decorator has given options.
+_driver: CallDriver | None = None
+_retired: list[CallDriver] = []
+_server_run = OwnRun()
 
 
-def configure(settings: Settings, chosen: bool) -> None:
+def configure(settings: Settings, has_options: bool) -> None:
     """The last decorator to give options sets them for all, and calls are then counted from zero again."""
-    global _settings, _chosen
+    global _settings, _has_options
     with _lock:
-        if _settings is not None and (not chosen or settings == _settings):
-            _chosen |= chosen
+        if _settings is not None and (not has_options or settings == _settings):
+            _has_options = _has_options or has_options
             return
-        if (previous := _controller) is not None:
-            if _chosen and not previous.board.next_number():
+        if (previous := _driver) is not None:
+            if _has_options and not previous.calls.next_number():
                 warn("a process's handlers share one capture, so the last @profiled's options hold for all.")
             previous.retire()
             _retired[:] = [each for each in (*_retired, previous) if not each.finished]
-        _settings, _chosen = settings, chosen
+        _settings, _has_options = settings, has_options
         _start_afresh(settings, listen=True)
 
 
 def _start_afresh(settings: Settings, listen: bool) -> None:
-    global _controller
+    global _driver
     summaries.clear()
-    _controller = Controller(settings, summaries, _own_run, _close_at_exit)
-    Board.current = _controller.board
+    _driver = CallDriver(settings, summaries, _server_run, _close_at_exit)
+    CallRegistry.current = _driver.calls
     if listen:  # Or else from the first call on.
-        _controller.triggers.listen(_controller.warner)
+        _driver.listen()
 
 
 def arm() -> None:
     """Record a window as soon as possible. It returns at once, and can be called from any thread."""
-    if _controller is not None:
-        _controller.arm()
+    if _driver is not None:
+        _driver.arm()
 
 
 def close() -> None:
     """Close an open window, and wait until its results are saved and logged. Calls may follow."""
-    _close(for_good=False)
+    _close(process_ends=False)
 
 
-def _close(for_good: bool = True) -> None:
-    for each in filter(None, (*_retired, _controller)):
-        each.close(for_good=for_good)
+def _close(process_ends: bool = True) -> None:
+    for each in filter(None, (*_retired, _driver)):
+        each.close(process_ends=process_ends)
     with Warner().attempt("finish the W&B run"):
-        _own_run.finish()
+        _server_run.finish()
 
 
 def _close_at_exit() -> None:
@@ -83,10 +83,10 @@ def _leave_to_parent() -> None:
     global _lock
     _lock = threading.RLock()
     _retired.clear()
-    _own_run.let_go()
-    if _controller is not None and _settings is not None:
-        _controller.stand_aside()
-        _start_afresh(_settings, listen=not _controller.board.next_number())
+    _server_run.let_go()
+    if _driver is not None and _settings is not None:
+        _driver.leave_to_parent()
+        _start_afresh(_settings, listen=not _driver.calls.next_number())
 
 
 in_forked_children(_leave_to_parent)

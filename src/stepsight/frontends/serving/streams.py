@@ -7,7 +7,6 @@ import inspect
 import sys
 import types
 from collections.abc import AsyncGenerator, Callable, Generator
-from threading import get_ident
 from typing import Any
 
 from stepsight import markers
@@ -22,43 +21,32 @@ Function = Callable[..., Any]
 _STREAMING_RESPONSES = {"StreamingResponse", "EventSourceResponse"}  # Starlette's, and sse-starlette's.
 _MOST_TYPES = 1000
 
-whole_types: set[type] = set()  # Of results that leave nothing to follow.
+_finished_types: set[type] = set()  # Of results that leave nothing to follow.
 
 
 @types.coroutine
-def drive(call: Call, inner: Any, streams: bool = False, due: list[Any] | None = None) -> Generator[Any, Any, Any]:
-    """`yield from inner`, with each resumption a slice of the call. No chunk is kept once it has been handed on.
-
-    `due` holds the method and the value to resume it with, if it has started.
-    """
-    board = call.board
-    context, busy = board.context, board.busy
-    resume, value = (inner.send, None) if due is None else due.pop()
+def run_in_slices(call: Call, inner: Any, streams: bool = False) -> Generator[Any, Any, Any]:
+    """`yield from inner`, with each resumption a slice of the call. No chunk is kept once it has been handed on."""
+    registry, resume, value = call.registry, inner.send, None
     while True:
-        busy.append(thread := get_ident())  # Board.enter and Board.leave, written out for speed.
-        if board.ended is not None:
-            board.mark_slice(thread, call.number)
-        token = context.set(call.number)
+        thread, token = registry.enter(call.number)
         try:
             items = [resume(value)]
         except StopIteration as stop:
             return stop.value
         finally:
             value = None
-            context.reset(token)
-            if board.ended is not None:
-                board.mark_slice(thread, None)
-            busy.remove(thread)
+            registry.leave(thread, token)
         if streams and not call.streaming:
-            call.chunk()
+            call.mark_first_chunk()
         try:
             resume, value = inner.send, (yield items.pop())
         except BaseException as thrown:
             resume, value = inner.throw, thrown
 
 
-def generator(function: Function, begin: Begin) -> Function:
-    run: Any = drive
+def wrap_generator(function: Function, begin: Begin) -> Function:
+    run: Any = run_in_slices
 
     def profiled(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         call = begin()
@@ -73,8 +61,8 @@ def generator(function: Function, begin: Begin) -> Function:
     return profiled
 
 
-def async_generator(function: Function, begin: Begin) -> Function:
-    run, start = drive, first_step
+def wrap_async_generator(function: Function, begin: Begin) -> Function:
+    run, start = run_in_slices, first_step
 
     async def profiled(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         call = begin()
@@ -87,7 +75,7 @@ def async_generator(function: Function, begin: Begin) -> Function:
                 except StopAsyncIteration:
                     break
                 if not call.streaming:
-                    call.chunk()
+                    call.mark_first_chunk()
                 try:
                     step = inner.asend((yield chunks.pop()))
                 except BaseException as error:
@@ -101,19 +89,10 @@ def async_generator(function: Function, begin: Begin) -> Function:
     return profiled
 
 
-async def await_result(call: Call, inner: Any) -> Any:
-    try:
-        result = await drive(call, inner)
-    except BaseException as error:
-        call.fail(error)
-        raise
-    return follow(call, result)
-
-
 def follow(call: Call, result: Any) -> Any:
     """End a call whose handler has returned, unless what it returned has yet to run."""
     kind = type(result)
-    if kind in whole_types:
+    if kind in _finished_types:
         pass
     elif kind in (types.GeneratorType, types.AsyncGeneratorType, types.CoroutineType):
         try:
@@ -126,13 +105,13 @@ def follow(call: Call, result: Any) -> Any:
             if hasattr(getattr(result, "body_iterator", None), "__aiter__"):
                 result.body_iterator = _follow_body(call, result.body_iterator)
                 return result
-    elif len(whole_types) < _MOST_TYPES:
-        whole_types.add(kind)
+    elif len(_finished_types) < _MOST_TYPES:
+        _finished_types.add(kind)
     call.end()
     return result
 
 
-class _Rest:
+class _UnfinishedCall:
     """What is left of a call whose handler has returned a stream. A stream that is dropped unread ends it too."""
 
     def __init__(self, call: Call) -> None:
@@ -158,25 +137,33 @@ def _follow_lazy(call: Call, result: Any) -> Any:
     if any(getattr(result, f"{prefix}_suspended", False) for prefix in ("gi", "ag", "cr")):
         return None
     if inspect.iscoroutine(result):
-        return _await_rest(_Rest(call), result)
+        return _await_returned(_UnfinishedCall(call), result)
     if inspect.isawaitable(result):  # A generator from types.coroutine.
         return None
-    return (generator if inspect.isgenerator(result) else async_generator)(lambda: result, _Rest(call).begin)()
+    wrap = wrap_generator if inspect.isgenerator(result) else wrap_async_generator
+    return wrap(lambda: result, _UnfinishedCall(call).begin)()
 
 
-async def _await_rest(rest: _Rest, inner: Any) -> Any:
-    call, rest.call = rest.call, Call(rest.call.board, rest.call.number, owned=False)  # A stream may yet follow.
-    return await await_result(call, inner)
+async def _await_returned(rest: _UnfinishedCall, inner: Any) -> Any:
+    call = rest.call
+    rest.call = Call(call.registry, call.number)  # So that `rest` no longer ends the call: a stream may yet follow.
+    try:
+        result = await run_in_slices(call, inner)
+    except BaseException as error:
+        call.fail(error)
+        raise
+    return follow(call, result)
 
 
 def _follow_body(call: Call, body: Any) -> Any:
     in_threads: Any = getattr(sys.modules.get("starlette.concurrency"), "iterate_in_threadpool", None)
     if in_threads is not None and getattr(body, "ag_code", None) is in_threads.__code__:
         # A plain generator, whose chunks are made on the pool's threads. Those have to be slices as well.
-        source = body.ag_frame and body.ag_frame.f_locals.get("iterator")
+        source = body.ag_frame.f_locals.get("iterator") if body.ag_frame else None
         if inspect.isgenerator(source):
-            body = in_threads(generator(lambda: source, functools.partial(Call, call.board, call.number, False))())
-    return async_generator(lambda: body if inspect.isasyncgen(body) else _each(body), _Rest(call).begin_in_task)()
+            body = in_threads(wrap_generator(lambda: source, functools.partial(Call, call.registry, call.number))())
+    chunks = body if inspect.isasyncgen(body) else _each(body)
+    return wrap_async_generator(lambda: chunks, _UnfinishedCall(call).begin_in_task)()
 
 
 async def _each(chunks: Any) -> AsyncGenerator[Any, None]:

@@ -1,1 +1,1 @@
-"""Steps that overlap: the calls of a server's handlers."""
+"""Windows of a server's calls, which overlap."""

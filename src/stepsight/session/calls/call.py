@@ -1,4 +1,4 @@
-"""The calls of a process. This runs in every request, so it takes no lock."""
+"""The calls of a server's process. This code runs in every request, so it takes no lock."""
 
 from __future__ import annotations
 
@@ -14,119 +14,132 @@ from stepsight import markers
 from stepsight.capture import ranges
 from stepsight.system.messages import log_failure
 
-NEVER = 2**62
 _KEPT_DURATIONS = 2000
 
+current_call: ContextVar[int | None] = ContextVar("stepsight_call", default=None)  # Its number.
 
-class Board:
-    """What the calls of a process share with the thread that records them.
 
-    A call's code runs in slices, from `enter` to `leave`. A coroutine or a stream has many, on any threads.
+class CallRegistry:
+    """What the calls of a process share with the thread that records them. Any thread may use it.
+
+    A call's code runs in slices, each from `enter` to `leave`. A coroutine or a stream has many, on any threads.
+
+    Attributes:
+        notify: Is given a call's number, with True as it begins and with False as it ends.
+        notify_from: The first call for which `notify` is needed.
+        open: The calls that have begun and not ended.
+        busy_threads: Each thread's id, once for each slice that it is in.
+        waiting: A call that waits for recording to start, until it or the window takes it out.
+        durations: The handlers and seconds of whole, unprofiled calls.
+        ended_in_window: The calls that have ended in the open window, or None while no window is open.
+        nvtx: stepsight's domain, where a tool listens to it.
     """
 
-    current: ClassVar[Board]
-    context: ClassVar[ContextVar[int | None]] = ContextVar("stepsight_call", default=None)  # The call's number.
+    current: ClassVar[CallRegistry]
 
-    def __init__(self, attend: Callable[[int, bool], None]) -> None:
-        self.attend = attend  # Given a call's number: with True as it begins, and with False as it ends.
-        self.attend_from = 0  # The first call for which that is needed.
-        self.quiet_until = 0  # Calls before this one need no attention, no marks and no NVTX range.
+    def __init__(self, notify: Callable[[int, bool], None]) -> None:
+        self.notify = notify
+        self.notify_from = 0
         self.numbers = itertools.count()
         self.open: set[int] = set()
-        self.busy: list[int] = []  # A thread stands here once for each slice that it is in.
-        self.waiting: set[int] = set()  # A call that waits for recording to start, until either side takes it out.
-        self.durations: deque[tuple[str, float]] = deque(maxlen=_KEPT_DURATIONS)  # Of whole, unprofiled calls.
-        self.ended: deque[int] | None = None  # Set while a window is recorded.
-        self.nvtx: Any = None  # The domain, where a tool listens to it.
+        self.busy_threads: list[int] = []
+        self.waiting: set[int] = set()
+        self.durations: deque[tuple[str, float]] = deque(maxlen=_KEPT_DURATIONS)
+        self.ended_in_window: deque[int] | None = None
+        self.nvtx: Any = None
 
     def next_number(self) -> int:
-        """A counter has no other way to be read without being advanced."""
+        """`itertools.count` needs no lock, but has no other way to be read without being advanced."""
         return int(repr(self.numbers).removeprefix("count(").removesuffix(")"))
 
     def enter(self, number: int) -> tuple[int, Token[int | None]]:
-        self.busy.append(thread := get_ident())
-        if self.ended is not None:
-            self.mark_slice(thread, number)
-        return thread, self.context.set(number)
+        """Begin a slice of a call on this thread, and return what `leave` takes."""
+        self.busy_threads.append(thread := get_ident())
+        if self.ended_in_window is not None:
+            self._mark_slice(thread, number)
+        return thread, current_call.set(number)
 
     def leave(self, thread: int, token: Token[int | None]) -> None:
-        if self.ended is not None:
-            self.mark_slice(thread, None)
-        self.busy.remove(thread)
-        self.context.reset(token)
+        if self.ended_in_window is not None:
+            self._mark_slice(thread, None)
+        self.busy_threads.remove(thread)
+        current_call.reset(token)
 
-    def mark_slice(self, thread: int, number: int | None) -> None:
+    def _mark_slice(self, thread: int, number: int | None) -> None:
         """Only a thread's outermost slice is marked."""
-        if self.busy.count(thread) == 1:
+        if self.busy_threads.count(thread) == 1:
             _mark(markers.RUNS, number)
 
 
-Board.current = Board(lambda number, begins: None)
+CallRegistry.current = CallRegistry(lambda number, begins: None)
 
 
 class Call:
-    """Made with `owned=False`, it stands for code that works for a call, and neither begins nor ends it."""
+    """One call of a handler, from `begin_call` to `end`.
 
-    __slots__ = ("_began", "_handler", "_range", "board", "number", "owned", "streaming")
+    One that is made directly stands for code that works for another call, and can't end that call.
+    """
 
-    def __init__(
-        self, board: Board, number: int, owned: bool = True, handler: str = "", began: float | None = None
-    ) -> None:
-        self.board, self.number, self.owned = board, number, owned
-        self.streaming = not owned
-        self._handler, self._began = handler, began
-        self._range = None
+    __slots__ = ("_began", "_handler", "_range", "_to_end", "number", "registry", "streaming")
 
-    def begin(self, handler: str) -> Call:
-        board, number = self.board, self.number
-        if number >= board.attend_from:
-            board.attend(number, True)
-        board.open.add(number)  # Before `ended` is read, so that a window sees the call in one way or the other.
-        if (nvtx := board.nvtx) is not None:
+    def __init__(self, registry: CallRegistry, number: int) -> None:
+        self.registry, self.number = registry, number
+        self.streaming = True  # Only the call itself marks its first chunk.
+        self._to_end = False
+
+    def begin(self, handler: str) -> None:
+        registry, number = self.registry, self.number
+        self._to_end, self.streaming, self._handler = True, False, handler
+        self._range = self._began = None
+        if number >= registry.notify_from:
+            registry.notify(number, True)
+        registry.open.add(number)  # Before the window is looked for, so that it sees the call in one way or the other.
+        if (nvtx := registry.nvtx) is not None:
             try:
                 self._range = nvtx.start_range(nvtx.get_event_attributes(markers.STEP, None, None, number))
             except Exception as error:
                 log_failure("begin a call's NVTX range", error)
-        if board.ended is not None:
+        if registry.ended_in_window is not None:
             _mark(f"{markers.CALL} {handler}", number)
         else:
-            self._handler, self._began = handler, perf_counter()
-        return self
+            self._began = perf_counter()
 
-    def chunk(self) -> None:
+    def mark_first_chunk(self) -> None:
         self.streaming = True
-        if self.board.ended is not None:
+        if self.registry.ended_in_window is not None:
             _mark(markers.FIRST_CHUNK, self.number)
 
     def end(self, outcome: str = markers.DONE) -> None:
-        if not self.owned:
+        if not self._to_end:
             return
-        self.owned = False
-        board, number = self.board, self.number
-        board.open.discard(number)
-        if (ended := board.ended) is not None:
+        self._to_end = False
+        registry, number = self.registry, self.number
+        registry.open.discard(number)
+        if (ended := registry.ended_in_window) is not None:
             _mark(outcome, number)
             ended.append(number)
         elif self._began is not None and outcome is markers.DONE:
-            board.durations.append((self._handler, perf_counter() - self._began))
+            registry.durations.append((self._handler, perf_counter() - self._began))
         if self._range is not None:
             try:
-                board.nvtx.end_range(self._range)
+                registry.nvtx.end_range(self._range)
             except Exception as error:
                 log_failure("end a call's NVTX range", error)
-        if number >= board.attend_from:
-            board.attend(number, False)
+        if number >= registry.notify_from:
+            registry.notify(number, False)
 
     def fail(self, error: BaseException) -> None:
         self.end(markers.FAILED if isinstance(error, Exception) else markers.CANCELLED)
 
 
 def begin_call(handler: str) -> Call:
-    """A handler that another call calls is a part of that call."""
-    board = Board.current
-    if (outer := board.context.get()) in board.open:
-        return Call(board, outer, False)
-    return Call(board, next(board.numbers)).begin(handler)
+    """A handler that is called inside another call is a part of that call."""
+    registry = CallRegistry.current
+    if (outer := current_call.get()) in registry.open:
+        return Call(registry, outer)
+    call = Call(registry, next(registry.numbers))
+    call.begin(handler)
+    return call
 
 
 def _mark(text: str, number: int | None) -> None:

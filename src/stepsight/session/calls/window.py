@@ -12,61 +12,68 @@ from pathlib import Path
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
-from stepsight.session.calls.call import Board
-from stepsight.session.window import Recording
+from stepsight.session.calls.call import CallRegistry
+from stepsight.session.window import Window
 from stepsight.system.messages import attempt_quietly
 
 
-class CallWindow(Recording):
-    def __init__(self, backend: Backend, wanted: range, out_dir: Path, board: Board, **facts: object) -> None:
+class CallWindow(Window):
+    """A window whose steps are calls. Only the driver's thread uses it; the calls mark themselves in the capture."""
+
+    def __init__(
+        self, backend: Backend, wanted: range, out_dir: Path, calls: CallRegistry, baseline_ms: float | None
+    ) -> None:
         """The window holds as many calls as `wanted`, from the first that finds recording on."""
-        self._board = board
+        self._calls = calls
         self._ended: deque[int] = deque()
         device.drain()
-        super().__init__(backend, wanted, out_dir, stage=markers.SERVING)
+        super().__init__(backend, wanted, out_dir, {"stage": markers.SERVING})
         with self._stopping_on_failure():
-            self._begin_calls(len(wanted), facts)
+            self._begin_calls(len(wanted), baseline_ms)
         self.opened_at = time.monotonic()
 
-    def _begin_calls(self, count: int, facts: dict[str, object]) -> None:
-        board = self._board
-        board.quiet_until, board.ended = 0, self._ended
-        for number in list(board.open):
+    def _begin_calls(self, count: int, baseline_ms: float | None) -> None:
+        calls = self._calls
+        calls.ended_in_window = self._ended
+        for number in list(calls.open):
             ranges.mark(markers.EARLIER, number)
         for thread in threading.enumerate():
-            if thread.ident in board.busy:
+            if thread.ident in calls.busy_threads:
                 ranges.mark(markers.BUSY_THREAD, thread.native_id)
-        first = board.next_number()
+        first = calls.next_number()
         with suppress(KeyError):
-            board.waiting.remove(first - 1)
+            calls.waiting.remove(first - 1)
             first -= 1
         self.steps = range(first, first + count)
-        ranges.mark(markers.facts_mark(markers.CALLS, first=first, count=count, pid=os.getpid(), **facts))
+        ranges.mark(
+            markers.facts_mark(markers.CALLS, first=first, count=count, pid=os.getpid(), baseline_ms=baseline_ms)
+        )
 
     def is_complete(self) -> bool:
         while self._ended:
-            self.whole_steps += self._ended.popleft() in self.steps
+            if self._ended.popleft() in self.steps:
+                self.whole_steps += 1
         return self.whole_steps >= len(self.steps)
 
     def close(self, why: str) -> Recorded | None:
-        self._board.ended = None
+        self._calls.ended_in_window = None
         with attempt_quietly("count the window's calls"):
             if not self.is_complete():
-                begun = range(self.steps.start, min(self._board.next_number(), self.steps.stop))
+                begun = range(self.steps.start, min(self._calls.next_number(), self.steps.stop))
                 self.cut_steps = len(begun) - self.whole_steps
                 self.notes.append(f"{self.whole_steps} of {len(self.steps)} calls had ended when {why}.")
-        recorded = self.stop()
+        recorded = self._stop()
         if recorded is not None and recorded.steps is not None:
             recorded.steps |= {"first": self.steps.start, "count": None}
             recorded.notes.append("ncu measures launches of any call, and stalls them all, so latency is not given.")
         return recorded
 
-    def stop(self) -> Recorded | None:
-        self._board.ended = None
-        return super().stop()
+    def _stop(self) -> Recorded | None:
+        self._calls.ended_in_window = None
+        return super()._stop()
 
     def _name(self) -> str:
         return f"pid{os.getpid()}"
 
-    def _settle(self) -> None:
+    def _wait_for_gpu(self) -> None:
         device.drain()

@@ -40,12 +40,18 @@ class SigtermGuard:
         self._ours: Any = None  # The handler that this guard has installed, and the one that it replaced.
         self._theirs: Any = None
 
-    def install(self) -> None:
-        if os.name == "posix" and on_main_thread() and SigtermGuard.current is None:
-            self._install()
+    @property
+    def job_has_handler(self) -> bool:
+        """Whether this guard stands in front of a handler of the job's, as it does only in a server."""
+        return callable(self._theirs)
 
-    def remove(self) -> None:
-        if SigtermGuard.current is self and on_main_thread() and not self._ending:
+    def set_wanted(self, wanted: bool) -> None:
+        """Install or remove the handler. On any other thread than the main one, this does nothing."""
+        if os.name != "posix" or not on_main_thread():
+            return
+        if wanted and SigtermGuard.current is None:
+            self._install()
+        elif not wanted and SigtermGuard.current is self and not self._ending:
             self._remove()
 
     def finish(self) -> None:

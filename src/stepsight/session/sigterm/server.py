@@ -29,11 +29,7 @@ _for_main_thread: deque[Callable[[], None]] = deque()
 class ServerSigtermGuard(SigtermGuard):
     """Goes in front of the server's handler, where there is one. Any thread can call `set_wanted`."""
 
-    def __init__(self, save: Callable[[], None], save_quickly: Callable[[], None]) -> None:
-        """`save_quickly` takes the place of `save` where the server's own handler is waiting."""
-        super().__init__(save)
-        self._save_quickly = save_quickly
-        self._wanted = False
+    _wanted = False
 
     def set_wanted(self, wanted: bool) -> None:
         changed, self._wanted = wanted != self._wanted, wanted
@@ -44,10 +40,7 @@ class ServerSigtermGuard(SigtermGuard):
             ctypes.pythonapi.Py_AddPendingCall(_run_on_main_thread, None)
 
     def _apply(self) -> None:
-        if self._wanted:
-            self.install()
-        else:
-            self.remove()
+        super().set_wanted(self._wanted)
 
     def _install(self) -> None:
         if callable(theirs := signal.getsignal(signal.SIGTERM)):
@@ -57,7 +50,7 @@ class ServerSigtermGuard(SigtermGuard):
 
     def _set_handler(self, handler: Any) -> None:
         """`signal.signal` would also undo the server's `siginterrupt(False)`, which lets its system calls resume."""
-        if not callable(self._theirs):
+        if not self.job_has_handler:
             super()._set_handler(handler)
             return
         libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(_SIGACTION_BYTES)
@@ -69,7 +62,7 @@ class ServerSigtermGuard(SigtermGuard):
         with attempt_quietly("save the window at SIGTERM"):
             if SigtermGuard.current is self and not self._ending:
                 self._ending = True
-                saving = threading.Thread(target=self._save_quickly, name="stepsight-sigterm", daemon=True)
+                saving = threading.Thread(target=self._save, name="stepsight-sigterm", daemon=True)
                 saving.start()
                 saving.join(HANDLER_DELAY_S)
                 self._remove()

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 
-class Tap:
-    """A subclass's `__call__` takes the method's place, and calls `original`."""
+class MethodPatch:
+    """Replaces one method on one object. A subclass's `__call__` takes the method's place, and calls `original`."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.original = getattr(owner, name)
@@ -26,16 +26,16 @@ class Tap:
             delattr(self._owner, self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the Trainer, as a spawned loader process may get, carries no tap."""
+        """A copy of the Trainer, as a spawned loader process may get, carries no patch."""
         return partial, (self.original,)
 
 
-def install_all(taps: Iterable[Tap]) -> list[Tap]:
+def install_all(patches: Iterable[MethodPatch]) -> list[MethodPatch]:
     """Install them all or, if one fails, none."""
-    made = list(taps)
+    made = list(patches)
     with ExitStack() as undo:
-        for tap in made:
-            tap.install()
-            undo.callback(tap.remove)
+        for patch in made:
+            patch.install()
+            undo.callback(patch.remove)
         undo.pop_all()
     return made

@@ -13,6 +13,7 @@ from pathlib import Path
 from stepsight.capture.files import writing_to
 from stepsight.session.window import new_folder
 from stepsight.summary.rank_folders import rank_folder
+from stepsight.system.polling import wait_until
 
 _CLAIMS = ".ranks"
 _WRITE_WAIT_S = 5
@@ -22,7 +23,7 @@ _ALIKE_IN_A_JOB = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 _used: set[Path] = set()  # A process can come to the same step twice, in two runs of a loop.
 
 
-def meet(out_dir: Path, rank: int, world_size: int, stage: object, name: str) -> Path:
+def find_shared_folder(out_dir: Path, rank: int, world_size: int, stage: object, name: str) -> Path:
     """The folder that every rank of this job gets for this window."""
     import psutil
 
@@ -53,10 +54,8 @@ def _job() -> list[str | None]:
 
 def _read(claim: Path) -> tuple[float, Path]:
     """When a claim was made, and its folder. Its maker may still be writing, or have died before it could."""
-    deadline = time.monotonic() + _WRITE_WAIT_S
-    while not (text := claim.read_text(errors="replace")).endswith("\n") and time.monotonic() < deadline:
-        time.sleep(0.01)
+    wait_until(lambda: claim.read_bytes().endswith(b"\n"), _WRITE_WAIT_S, interval_s=0.01)
     with suppress(ValueError):
-        made, name = text.split()
+        made, name = claim.read_text(errors="replace").split()
         return float(made), claim.parent.with_name(name)
     return 0, claim

@@ -21,7 +21,7 @@ def _name(pid: int | str) -> str:
     return f"stepsight-trigger-{os.getpid() if pid == 'self' else pid}-{started}"
 
 
-def knock(pid: int) -> bool:
+def send_trigger(pid: int) -> bool:
     """Leave a request, and say whether the process takes them. Raises PermissionError if it is another user's."""
     with socket.socket(socket.AF_UNIX) as link:
         link.setblocking(False)
@@ -34,16 +34,20 @@ def knock(pid: int) -> bool:
     return True
 
 
-class Inbox:
-    """A process has one, for as long as a front end holds it."""
+class TriggerSocket:
+    """Where a process listens for `stepsight trigger`. It has one, for as long as a front end holds it."""
 
-    _current: ClassVar[weakref.ref[Inbox] | None] = None
+    _current: ClassVar[weakref.ref[TriggerSocket] | None] = None
 
     @classmethod
-    def shared(cls) -> Inbox:
-        inbox = (cls._current and cls._current()) or cls()
-        cls._current = weakref.ref(inbox)
-        return inbox
+    def shared(cls) -> TriggerSocket:
+        listener = cls._existing() or cls()
+        cls._current = weakref.ref(listener)
+        return listener
+
+    @classmethod
+    def _existing(cls) -> TriggerSocket | None:
+        return None if cls._current is None else cls._current()
 
     def __init__(self) -> None:
         self._server = bound(_name("self"))
@@ -56,14 +60,14 @@ class Inbox:
         with suppress(OSError):
             for _ in range(_MOST_AT_ONCE):
                 with self._server.accept()[0] as link:
-                    asked |= is_own(link)
+                    asked = asked or is_own(link)
         return asked
 
     @classmethod
     def _leave_to_parent(cls) -> None:
-        if inbox := cls._current and cls._current():
-            inbox._server.close()
+        if listener := cls._existing():
+            listener._server.close()
         cls._current = None
 
 
-in_forked_children(Inbox._leave_to_parent)
+in_forked_children(TriggerSocket._leave_to_parent)

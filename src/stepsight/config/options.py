@@ -1,0 +1,72 @@
+"""The options, each defined once. The front ends' signatures and the flags of `stepsight run` are made from these.
+
+An option is a field with its check, and a description in the docstring, whose first sentence is the flag's help.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+from stepsight.config import checks
+from stepsight.config.ranks import check_ranks
+from stepsight.config.trackers import check_trackers
+
+
+@dataclass(frozen=True, repr=False)  # dcgm_url can hold a password.
+class Options:
+    """Records the steps `skip` to `skip + count - 1`, and logs their summary.
+
+    Args:
+        skip: The window's first step, counted from zero. With None, windows open only on demand.
+        count: The number of steps in a window.
+        every: Start a window every so many steps. By default there is one window.
+        out_dir: Each window gets a new folder under this one. By default it is `stepsight-out`.
+        trackers: Where to log: trackers' names such as "wandb", runs, Lightning loggers, or objects with
+            `log(summary, files)`. By default, those that the job already uses.
+        tool: What records the window: "torch", "nsys" or "ncu". The last two have to start the job, so naming one
+            here prints the command for that.
+        upload_raw: Send the raw capture to the tracker too.
+        launch_skip: Under ncu, the number of matching kernel launches to pass over.
+        launch_count: Under ncu, the number of kernel launches to measure.
+        kernel: Under ncu, a regular expression to find in the demangled names of the kernels to measure.
+        slow_factor: Record a window when steps turn so many times slower than their recent median.
+        cooldown_s: The least time between two windows that slow steps have started.
+        max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
+        live_interval_s: The time that each reading of the live counters covers; as a flag, 0 turns them off. In a
+            script, None does.
+        dcgm_url: The address of a dcgm-exporter, for live counters on a GPU from before Hopper.
+        prometheus: Serve Prometheus metrics on this loopback port, or on "HOST:PORT". True means port 9464.
+        ranks: The ranks to record: "all", a rank, or a list such as "0,4-7". In training, rank zero merges their
+            windows, and by default records alone. In a server each has its own summary, and by default all record.
+    """
+
+    skip: Annotated[int | None, checks.whole_number(0)] = 20
+    count: Annotated[int, checks.whole_number(1)] = 5
+    _: KW_ONLY
+    every: Annotated[int | None, checks.whole_number(1)] = None
+    out_dir: Annotated[str | os.PathLike[str] | None, checks.folder] = None
+    trackers: Annotated[Iterable[Any] | None, check_trackers] = None
+    tool: Annotated[str | None, checks.tool_name] = None
+    upload_raw: Annotated[bool, checks.switch] = False
+    launch_skip: Annotated[int | None, checks.whole_number(0)] = None
+    launch_count: Annotated[int | None, checks.whole_number(1)] = None
+    kernel: Annotated[str | None, checks.regex] = None
+    slow_factor: Annotated[float | None, checks.over(1)] = None
+    cooldown_s: Annotated[float, checks.at_least(0)] = 600
+    max_disk_gb: Annotated[float | None, checks.at_least(0)] = 5
+    live_interval_s: Annotated[float | None, checks.at_least(1)] = 5
+    dcgm_url: Annotated[str | None, checks.exporter_url] = None
+    prometheus: Annotated[bool | int | str | None, checks.host_and_port] = None
+    ranks: Annotated[int | str | Iterable[int] | None, check_ranks] = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ServerOptions(Options):
+    """The options of `@profiled`, where a step is a call.
+
+    Args:
+        time_limit_s: A window closes after so long, with the calls that have ended.
+    """
+
+    time_limit_s: Annotated[float, checks.over(0)] = 30
