@@ -1,5 +1,6 @@
 """The real ncu launches a job, over a driver with no device, and is killed or hangs. The stand-in does the rest."""
 
+import ctypes
 import re
 import shutil
 import signal
@@ -13,6 +14,7 @@ from support import JOBS, executable, skip_outside_ci, windows
 pytestmark = pytest.mark.provokes("StepsightError")
 
 LIMITS = {"launcher.ncu.measurement.SILENCE_S": 2, "launcher.job._ABORT_WAIT_S": 2}
+PTRACE_ATTACH = 16
 FAULTS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 
 
@@ -106,6 +108,18 @@ def test_a_job_that_ends_under_a_hung_ncu_does_not_hold_the_launcher(site, start
     job = start("--server")
     site.send(signal.SIGSTOP, is_ncu_itself)
     job.process.stdin.close()
+    check_aborted(job, signal.SIGSTOP)
+    site.check()
+
+
+def test_an_ncu_that_is_stuck_but_not_stopped_is_noticed_by_its_unread_requests(site, start):
+    job = start("--no-server")
+    (ncu,) = site.processes(is_ncu_itself)
+    threads = [thread.id for thread in ncu.threads()]
+    ptrace = ctypes.CDLL(None).ptrace
+    if any(ptrace(PTRACE_ATTACH, thread, None, None) for thread in threads):
+        pytest.skip("needs to trace a process. Run it as root, or with CAP_SYS_PTRACE.")
+    job.tell(CHILDREN[0])
     check_aborted(job, signal.SIGSTOP)
     site.check()
 

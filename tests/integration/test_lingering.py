@@ -87,7 +87,7 @@ def test_a_server_says_that_it_stays_attached_and_that_its_next_baseline_is_slow
 def test_a_teardown_is_given_its_cuda_call_and_waited_for_within_a_limit(monkeypatch, ends):
     called, threads = threading.Event(), set()
     monkeypatch.setenv(cupti.VARIABLE, "1")
-    monkeypatch.setattr(cupti, "PATIENCE_S", 60 if ends else 0.05)
+    monkeypatch.setattr(cupti, "TEARDOWN_TIMEOUT_S", 60 if ends else 0.05)
     monkeypatch.setattr(cupti, "_native_threads", lambda: set() if ends and called.is_set() else set(threads))
     monkeypatch.setattr(device, "in_use", lambda: [0])
     monkeypatch.setattr(device, "on_job_gpu", nullcontext)

@@ -29,8 +29,10 @@ def call_alone(call=lambda: None, prepare=lambda: None):
 """
 
 
-def blocking_threads(setup, patience_s):
-    job = f"{JOB}\n{setup}\nother_threads.PATIENCE_S = {patience_s}\ntime.sleep(0.2)\nprint(json.dumps(call_alone()))"
+def blocking_threads(setup, timeout_s):
+    job = (
+        f"{JOB}\n{setup}\nother_threads.IDLE_TIMEOUT_S = {timeout_s}\ntime.sleep(0.2)\nprint(json.dumps(call_alone()))"
+    )
     return json.loads(run(PYTHON, script(job), env={"OMP_NUM_THREADS": "2"}).stdout)
 
 
@@ -46,7 +48,7 @@ start(lambda: time.sleep(600) if sys.version_info >= (3, 11) else None)
 start(asyncio.run, asyncio.sleep(600))
 (profiler := stepsight.Profiler(skip=0, count=1)).step().__enter__()
 """
-    assert blocking_threads(setup, patience_s=30) == []
+    assert blocking_threads(setup, timeout_s=30) == []
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ start(asyncio.run, asyncio.sleep(600))
     ids=["running", "asleep in native code", "waiting for a file in native code", "native"],
 )
 def test_a_thread_that_could_wake_inside_native_code_prevents_the_call(setup, name):
-    assert blocking_threads(setup, patience_s=0.25) == [name]
+    assert blocking_threads(setup, timeout_s=0.25) == [name]
 
 
 def test_a_thread_that_keeps_waking_never_runs_during_the_call_or_after_the_preparation():

@@ -16,7 +16,7 @@ if any(
     word.startswith(("--help", "--version", "--list-", "--import=", "--query")) or word == "--import"
     for word in arguments
 ):
-    chip = ["--chip=gh100"] * any(word.startswith("--query") for word in arguments)
+    chip = ["--chip=gh100"] if any(word.startswith("--query") for word in arguments) else []
     os.execv(settings["real"], [settings["real"], *arguments, *chip])
 
 flags = []
@@ -38,5 +38,6 @@ if "--log-file" in options:
         shutil.copyfile(settings["report"], options["--export"].replace("%%", "%"))
     Path(options["--log-file"].replace("%%", "%")).write_text(said)
 
-for _ in range(3 if "app" in options.get("--replay-mode", "") else bool(arguments)):
-    subprocess.run(arguments, env=os.environ | {"NV_COMPUTE_PROFILER_PERFWORKS_DIR": "/nowhere"}, check=False)
+if arguments:
+    for _ in range(3 if "app" in options.get("--replay-mode", "") else 1):
+        subprocess.run(arguments, env=os.environ | {"NV_COMPUTE_PROFILER_PERFWORKS_DIR": "/nowhere"}, check=False)

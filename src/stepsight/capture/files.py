@@ -15,6 +15,7 @@ from stepsight.errors import StepsightError
 
 @contextmanager
 def writing_to(out_dir: Path) -> Iterator[None]:
+    """Turn an OSError of the block into an error that names the remedy."""
     try:
         yield
     except OSError as error:
@@ -22,6 +23,7 @@ def writing_to(out_dir: Path) -> Iterator[None]:
 
 
 def write_atomically(target: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make a temporary file beside `target`, then rename that."""
     fragment = target.with_name(f"{target.name}.partial")
     try:
         with writing_to(target.parent):
@@ -51,17 +53,18 @@ def saving_elsewhere_on_failure(name: str, write: Callable[[Path], object], priv
 
 
 def save_report(target: Path, write: Callable[[Path], object], private: Path) -> None:
+    """Write a report to `target`, or else beside the launcher's `private` folder, and raise."""
     with saving_elsewhere_on_failure(target.name, write, private):
         write_atomically(target, write)
 
 
 def copy_report(report: Path, folder: Path) -> None:
-    """From the launcher's private folder."""
+    """Copy a report from the launcher's private folder into a window's."""
     save_report(folder / report.name, partial(shutil.copyfile, report), report.parent)
 
 
 def remove_fragments(folder: Path) -> None:
-    """A file that was cut short takes the last of the disk, which the job may need. torch's ends in .tmp."""
+    """Remove half-written files, whose room on a full disk the job may need. torch's end in .tmp."""
     with suppress(OSError):
         for file in (*folder.glob("*.partial"), *folder.glob("*.tmp")):
             os.truncate(file, 0)  # torch still has it open.

@@ -1,4 +1,4 @@
-"""Host times alone, as a Chrome trace, for when no GPU profiler can run."""
+"""CPU times alone, as a Chrome trace, for when no GPU profiler can run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from stepsight.capture.files import write_atomically
 
 
 class HostClockBackend(Backend):
+    """Times stepsight's ranges on Python's clock. `why` is the summary's note on why no profiler was used."""
+
     sees_gpu = False
 
     def __init__(self, why: str) -> None:

@@ -26,7 +26,8 @@ def trigger(pid: Annotated[int, typer.Argument(min=1, help="The job, or a proces
     asked, refusal = [], None
     for each in pids:
         try:
-            asked += [each] * send_trigger(each)
+            if send_trigger(each):
+                asked.append(each)
         except PermissionError:
             refusal = f"process {each} is another user's. Run this command as its owner."
         except BlockingIOError:
@@ -37,4 +38,5 @@ def trigger(pid: Annotated[int, typer.Argument(min=1, help="The job, or a proces
             or f"neither process {pid} nor its children take triggers. A job does from its first step, and a server "
             "once a handler is decorated, unless STEPSIGHT_DISABLE is set."
         )
-    show(f"Asked process{'es' * (len(asked) > 1)} {', '.join(map(str, asked))} for a window.")
+    noun = "processes" if len(asked) > 1 else "process"
+    show(f"Asked {noun} {', '.join(map(str, asked))} for a window.")

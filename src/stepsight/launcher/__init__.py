@@ -24,8 +24,9 @@ def launch(command: list[str], flags: dict[str, Any], request: Request | None = 
     """Run the command with `flags` laid over its own settings, and end as it ends."""
     job = Job(_find_program(command[0]), command, Launch(flags))
     if disabled():
-        _become(job, dict(os.environ))
-    if flags["tool"] != "torch" and not (flags["tool"] == "ncu" and _other_rank()):
+        _exec(job, dict(os.environ))
+    tool = flags["tool"]
+    if tool == "nsys" or (tool == "ncu" and not _is_other_rank()):
         try:
             with private_folder() as folder:
                 code = _run(job.with_launch(Launch(flags, folder=str(folder))), request or Request(), deep)
@@ -33,18 +34,20 @@ def launch(command: list[str], flags: dict[str, Any], request: Request | None = 
         except NotLaunched as error:
             if deep:
                 raise
-            warn(str(error) if tool_attached(Launch()) else f"{error} torch.profiler records the window instead.")
-    _become(job, job.with_flags(tool="torch").environment())
+            fallback = "" if tool_attached(Launch()) else " torch.profiler records the window instead."
+            warn(f"{error}{fallback}")
+    _exec(job, job.with_flags(tool="torch").environment())
 
 
 def describe_launch(
     command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False
 ) -> str:
+    """The commands that `launch` would run."""
     return describe(Job(_find_program(command[0]), command, Launch(flags)), request or Request(), deep)
 
 
 def _run(job: Job, request: Request, deep: bool) -> int:
-    """The modules for ncu load pandas, which a job under nsys need not wait for."""
+    """Return the job's exit code. ncu's modules are imported late: they load pandas, which nsys's jobs don't need."""
     if deep:
         from stepsight.launcher.deep import run_deep
 
@@ -53,10 +56,11 @@ def _run(job: Job, request: Request, deep: bool) -> int:
         from stepsight.launcher.ncu.reporting import measure_job
 
         return measure_job(request, job)
-    return run_under_nsys(working_nsys(), job)[0].code
+    ending, _ = run_under_nsys(working_nsys(), job)
+    return ending.code
 
 
-def _other_rank() -> bool:
+def _is_other_rank() -> bool:
     """Whether a scheduler has started this launcher for a rank that records nothing."""
     given = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
     return next((rank for rank in given if rank), "0") != "0"
@@ -69,7 +73,7 @@ def _find_program(name: str) -> str:
     raise StepsightError(f"{name}: no such command. {hint}")
 
 
-def _become(job: Job, environment: dict[str, str]) -> NoReturn:
+def _exec(job: Job, environment: dict[str, str]) -> NoReturn:
     restore_for_exec()
     try:
         os.execve(job.program, job.command, environment)

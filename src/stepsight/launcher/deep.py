@@ -14,10 +14,10 @@ from stepsight.analysis.steps import find_scope
 from stepsight.capture.files import copy_report, remove_fragments
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.errors import StepsightError, describe
-from stepsight.launcher.job import Ending, Job, NotLaunched, run_bare
+from stepsight.launcher.job import Ending, Job, NotLaunched, run_without_tool
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, Commands
-from stepsight.launcher.ncu.reporting import settle_start
+from stepsight.launcher.ncu.reporting import resolve_request
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import run_under_ncu
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
@@ -41,21 +41,24 @@ def deep_request(request: Request) -> Request:
 
 
 def deep_job(job: Job) -> Job:
+    """The job as both passes run it: it ends after its window, and leaves the summary to the launcher."""
     job = job.with_launch(replace(job.launch, launcher_reports=True, no_checkpoints=True))
     return job.with_flags(stop_after_window=True, every=None)
 
 
 def run_deep(request: Request, job: Job) -> int:
+    """Run both passes, save and log one summary, and return the exit code."""
     try:
-        nsys, commands = working_nsys(), prepare(settle_start(deep_request(request), job))
+        nsys, commands = working_nsys(), prepare(resolve_request(deep_request(request), job))
     except NotLaunched as error:
         raise StepsightError(f"--deep needs both nsys and ncu, and {error}") from None
     say(
         "the command runs twice, under nsys and then under ncu, and ends after its window each time. Lightning writes "
         "no checkpoint, but whatever else the script writes is written twice."
     )
-    job, private = deep_job(job), Path(job.folder)
-    handover, ending = Handover(private), Ending(1)
+    job = deep_job(job)
+    handover = Handover(Path(job.folder))
+    ending = Ending(1)
     if job.shares_this_python():
         handover.serve()
     try:
@@ -64,9 +67,10 @@ def run_deep(request: Request, job: Job) -> int:
         first_code = ending.code
         folder = next((each for each in folders if (each / SUMMARY_FILE).exists()), None)
         if folder is None:
-            if ending == Ending(0) and (ranks := job.launch.replies.ended_ranks) and 0 not in ranks:
+            ranks = job.launch.replies.ended_ranks
+            if ending == Ending(0) and ranks and 0 not in ranks:
                 say("pass 2 of 2: rank zero is elsewhere, and needs these ranks again.")
-                ending = run_bare(job.repeated())
+                ending = run_without_tool(job.repeated())
             else:
                 say("nsys recorded no window, so there is no second pass.")
             return ending.code
@@ -96,20 +100,20 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         scope = find_scope(capture, whole=False, pattern=None, notes=[])
         kernels = scope.counted.kernels
         tensor_names = {row.name for row in summary.kernel_rows if row.tensor_core}
-        most = job.flags.get("launch_count") or commands.lower_cap
-        selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), most)
+        limit = job.flags.get("launch_count") or commands.reduced_launch_count
+        selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), limit)
         if selection is None:
             raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")
         say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")
-        ran = run_under_ncu(commands, job.with_flags(**asdict(selection)).repeated())
-        ending = ran.ending
-        if ran.aborted_with_nothing:
+        run = run_under_ncu(commands, job.with_flags(**asdict(selection)).repeated())
+        ending = run.ending
+        if run.aborted_with_nothing:
             summary.notes.insert(0, f"ncu added nothing to this summary: {ending.aborted_because}")
             return ending
-        if ran.measurement is None:
+        if run.measurement is None:
             raise StepsightError("the second run did not reach its window.")
-        notes, _ = ran.measurement.outcome()
-        copy_report(ran.measurement.report, folder)
+        notes, _ = run.measurement.outcome()
+        copy_report(run.measurement.report, folder)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
         conclude(capture, scope, summary)
         if ending.aborted_because:
@@ -122,7 +126,8 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
             )
         return ending
     except KeyboardInterrupt:
-        ending, why = Ending(-signal.SIGINT, interrupted=True), "it was interrupted."
+        ending = Ending(-signal.SIGINT, interrupted=True)
+        why = "it was interrupted."
     except Exception as error:  # The first pass's summary has yet to reach W&B.
         why = describe(error)
         log_failure("measure with ncu", error)

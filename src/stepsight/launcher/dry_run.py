@@ -23,11 +23,11 @@ def describe(job: Job, request: Request, deep: bool) -> str:
         from stepsight.launcher.deep import deep_job, deep_request
 
         job = deep_job(job)
-        planned = Selection(None, job.flags.get("launch_count"), "KERNELS_FROM_PASS_1")
+        planned = Selection(launch_count=job.flags.get("launch_count"), kernel="KERNELS_FROM_PASS_1")
         second = _under_ncu(job, deep_request(request), planned)
         return f"# pass 1:\n{_under_nsys(job)}\n# pass 2, with the kernels, skip and count from pass 1:\n{second}"
     if job.flags["tool"] == "ncu":
-        return _under_ncu(job, request, None)
+        return _under_ncu(job, request, selection=None)
     return _under_nsys(job) if job.flags["tool"] == "nsys" else _job(job)
 
 
@@ -42,19 +42,20 @@ def _under_nsys(job: Job) -> str:
 def _under_ncu(job: Job, request: Request, selection: Selection | None) -> str:
     from stepsight.launcher.ncu.checks import ANY_CHIP, prepare
     from stepsight.launcher.ncu.commands import Commands
-    from stepsight.launcher.ncu.reporting import settle_start
+    from stepsight.launcher.ncu.reporting import resolve_request
     from stepsight.launcher.ncu.run import from_start_options, selection_of
 
-    ncu, request = find_tool("ncu"), settle_start(request, job)
+    ncu, request = find_tool("ncu"), resolve_request(request, job)
     try:
         commands = prepare(request, trial=False)
     except NotLaunched as error:
         warn(f"the metrics were not checked against a chip: {error}")
         commands = Commands(ncu, request, ANY_CHIP)
-    measured = (selection or selection_of(job), Path(REPORT_FILE), Path("ncu.log"))
-    first = commands.launch() if commands.attaches else commands.launch_and_measure(*measured)
+    selection = selection or selection_of(job)
+    report, log = Path(REPORT_FILE), Path("ncu.log")
+    first = commands.launch() if commands.attaches else commands.launch_and_measure(selection, report, log)
     text = shlex.join([*first, *from_start_options(commands, job), *supervisor_command(_SESSION)])
     text += f"\n# which starts:\n{_job(job)}"
     if commands.attaches:
-        text += f"\n# and when the window opens:\n{shlex.join(commands.attach('PORT', *measured))}"
+        text += f"\n# and when the window opens:\n{shlex.join(commands.attach('PORT', selection, report, log))}"
     return text

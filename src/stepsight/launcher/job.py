@@ -17,16 +17,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsight.config.launch import LAUNCH_VARIABLE, Launch, Replies
+from stepsight.config.launch import LAUNCH_VARIABLE, Launch
 from stepsight.errors import StepsightError
 from stepsight.launcher import supervisor
-from stepsight.launcher.signals import Forwarder, block_scheduler_signals, ignored_signals
+from stepsight.launcher.signals import SignalForwarder, block_scheduler_signals, ignored_signals
 from stepsight.system import processes
 from stepsight.system.messages import say, warn
 from stepsight.system.polling import wait_until
 from stepsight.system.sockets import bound, is_own
 from stepsight.system.tools import tool_environment
-from stepsight.system.watchdog import WATCHED, Watchdog, guarding_job, processes_with
+from stepsight.system.watchdog import WATCHED, Watchdog, processes_with, watching_job
 
 NO_WINDOW = (
     "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
@@ -58,6 +58,16 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """The user's command, and what it is to be started with.
+
+    Attributes:
+        program: The path of the command's first word.
+        command: The command as the user gave it.
+        launch: What the job is told about how it was started.
+        variables: Added to the launcher's own environment.
+        files: The open file descriptors that the job inherits.
+    """
+
     program: str
     command: list[str]
     launch: Launch
@@ -91,15 +101,18 @@ class Job:
         return own | self.variables | self.launch.to_environment()
 
     def shares_this_python(self) -> bool:
-        python = self.program if Path(self.program).name.startswith("python") else shutil.which("python3") or ""
+        """Whether the job appears to run in the launcher's Python environment."""
+        python = self.program
+        if not Path(python).name.startswith("python"):
+            python = shutil.which("python3") or ""
         return Path(python).absolute().parent == Path(sys.executable).parent
 
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """It goes after the block, with every tool that was started in the block, even if this process is killed."""
+    """A temporary folder. After the block it is removed and the tools are killed, even if this process is killed."""
     try:
-        watchdog = Watchdog(tool_environment(), patience_s=_ORPHAN_WAIT_S)
+        watchdog = Watchdog(tool_environment(), grace_s=_ORPHAN_WAIT_S)
     except OSError as error:
         raise NotLaunched(f"there is no temporary folder for the profiler: {error}.") from None
     os.environ[WATCHED] = str(watchdog.folder)
@@ -125,7 +138,7 @@ def listen(name: str) -> socket.socket:
 
 
 def accept_own(server: socket.socket, timeout_s: float) -> socket.socket | None:
-    """Any user can reach the socket, and the job's secrets go over it."""
+    """Accept a connection from this user alone. Any user can reach the socket, and the job's secrets go over it."""
     if not select.select([server], [], [], timeout_s)[0]:
         return None
     link = server.accept()[0]
@@ -136,6 +149,7 @@ def accept_own(server: socket.socket, timeout_s: float) -> socket.socket | None:
 
 
 def start_tool(command: list[str], environment: dict[str, str], output: Path) -> subprocess.Popen[bytes]:
+    """Start nsys or ncu in a session of its own, with both of its streams going to `output`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     block_scheduler_signals()
     try:
@@ -143,7 +157,7 @@ def start_tool(command: list[str], environment: dict[str, str], output: Path) ->
             tool = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
             )
-        processes.keep_status(tool)
+        processes.track_exit_code(tool)
         return tool
     except OSError as error:
         raise NotLaunched(f"{Path(command[0]).name} could not be started: {error}.") from None
@@ -152,7 +166,7 @@ def start_tool(command: list[str], environment: dict[str, str], output: Path) ->
 
 
 def await_supervisor(server: socket.socket, tool: subprocess.Popen[bytes], timeout_s: float) -> socket.socket | None:
-    """Wait for the supervisor to call from inside the tool. None if the tool ends first, or is killed for lateness."""
+    """Wait for the tool's supervisor to connect. None if the tool ends first, or is killed at the timeout."""
     link = None
 
     def called_or_ended() -> bool:
@@ -184,7 +198,7 @@ def run_job(
         overrides: Variables that replace those which the tool gives its child.
         check_tool: Called every POLL_INTERVAL_S. If it raises ToolLost, the job is ended, with status 1.
     """
-    order = {
+    spec = {
         "program": job.program,
         "command": job.command,
         "files": job.files,
@@ -194,19 +208,19 @@ def run_job(
         "tool_environment": given_to_tool,
         "overrides": overrides,
     }
-    forwarder = Forwarder()
+    forwarder = SignalForwarder()
     pid = None
     try:
         with link.makefile("rb", buffering=0) as answers:
             try:
                 socket.send_fds(link, [b"."], job.files)
-                link.sendall(json.dumps(order).encode() + b"\n")
+                link.sendall(json.dumps(spec).encode() + b"\n")
                 pid = _read_number(answers, while_waiting=check_tool)
             except (OSError, ValueError):
                 raise NotLaunched(f"the command could not be started under {tool}.") from None
             forwarder.send_to(pid)
-            deadline = _EndDeadline(pid, job.launch.replies if job.flags.get("stop_after_window") else None)
-            with guarding_job(job.folder, pid):
+            deadline = _EndDeadline(pid, job)
+            with watching_job(job.folder, pid):
                 code = _wait_for_job(pid, answers, checks=[deadline.check, check_tool])
         if code is None:
             warn(f"{tool} died, and the job's exit status was lost with it.")
@@ -241,14 +255,15 @@ def _abort(job: Job, group: int | None) -> None:
     wait_until(lambda: not signal_all(signal.SIGKILL), _KILL_WAIT_S)
 
 
-def run_bare(job: Job) -> Ending:
-    forwarder = Forwarder()
+def run_without_tool(job: Job) -> Ending:
+    """Run the job as the launcher's own child, and pass signals on to it until it ends."""
+    forwarder = SignalForwarder()
     try:
         process = subprocess.Popen(
             job.command, executable=job.program, env=job.environment(), close_fds=False, start_new_session=True
         )
         forwarder.send_to(process.pid)
-        with guarding_job(job.folder, process.pid):
+        with watching_job(job.folder, process.pid):
             return Ending(process.wait(), forwarder.interrupted)
     finally:
         forwarder.remove()
@@ -261,24 +276,32 @@ def release(link: socket.socket) -> None:
 
 
 class _EndDeadline:
-    """Ends a job that was told to end after its window and has not: it may have caught the exit, or be a thread."""
+    """Ends a job that was told to end after its window and has not: it may have caught the exit, or be a thread.
 
-    def __init__(self, pid: int, replies: Replies | None) -> None:
+    It has no deadline until the job replies. At the deadline it sends SIGTERM, sets `passed`, and later sends SIGKILL.
+    """
+
+    def __init__(self, pid: int, job: Job) -> None:
         self.passed = False
-        self._pid, self._replies = pid, replies
-        self._at: float | None = None
+        self._pid, self._job = pid, job
+        self._deadline: float | None = None
 
     def check(self) -> None:
-        if self._at is None and self._replies is not None:
-            if self._replies.wants_sigterm:
-                self._at = time.monotonic()
-            elif 0 in self._replies.ended_ranks:
-                self._at = time.monotonic() + END_WAIT_S
-        elif self._at is not None and time.monotonic() > self._at:
-            if not self.passed:
+        if not self._job.flags.get("stop_after_window"):
+            return
+        if self._deadline is None:
+            if self._job.launch.replies.wants_sigterm:
+                self._deadline = time.monotonic()
+            elif 0 in self._job.launch.replies.ended_ranks:
+                self._deadline = time.monotonic() + END_WAIT_S
+        elif time.monotonic() > self._deadline:
+            if self.passed:
+                processes.send(-self._pid, signal.SIGKILL)
+            else:
                 say("the capture is done and the job is still running, so it gets SIGTERM.")
-            processes.send(-self._pid, signal.SIGKILL if self.passed else signal.SIGTERM)
-            self.passed, self._at = True, time.monotonic() + _KILL_WAIT_S
+                processes.send(-self._pid, signal.SIGTERM)
+            self.passed = True
+            self._deadline = time.monotonic() + _KILL_WAIT_S
 
 
 def _read_number(answers: socket.SocketIO, while_waiting: Callable[[], None]) -> int:

@@ -20,14 +20,14 @@ from stepsight.system import processes
 from stepsight.system.tools import INJECTED, tool_environment
 from stepsight.system.watchdog import Watchdog
 
-_LOOK_S = 0.05
-# The library fails CUDA's start too, and is loaded by then. Under another spelling, the loader looks for it again.
-_SPELLING = {"CUDA_INJECTION64_PATH": "./"}
+_POLL_INTERVAL_S = 0.05
+# The library fails CUDA's start too, and is loaded by then. Given a different path, the loader looks for it again.
+_PATH_PREFIX = {"CUDA_INJECTION64_PATH": "./"}
 
 
 @contextmanager
 def removable_injection(supervisor: int, session: list[int]) -> Iterator[dict[str, str]]:
-    """Gives the variables that replace nsys's own. `session` is nsys's processes."""
+    """Yield the variables that replace nsys's own, and keep the link current. `session` holds nsys's pids."""
     with ExitStack() as undo:
         variables: dict[str, str] = {}
         with suppress(psutil.Error, OSError, LookupError):
@@ -37,14 +37,17 @@ def removable_injection(supervisor: int, session: list[int]) -> Iterator[dict[st
             watchdog = Watchdog(tool_environment(), parent=_users_folder())
             undo.callback(watchdog.finish)
             link = _Link(watchdog.folder, injected)
-            undo.enter_context(processes.repeating(lambda: link.follow(agents), _LOOK_S))
+            undo.enter_context(processes.repeating(lambda: link.follow(agents), _POLL_INTERVAL_S))
             for name, value in injected.items():
-                variables[name] = value.replace(f"{link.real}/", f"{link.path}/{_SPELLING.get(name, '')}")
+                variables[name] = value.replace(f"{link.real}/", f"{link.path}/{_PATH_PREFIX.get(name, '')}")
         yield variables
 
 
 def _users_folder() -> Path:
-    """It is never removed. A daemon keeps the job's LD_PRELOAD, and would load what another user put in its place."""
+    """This user's folder for links.
+
+    It is never removed. A daemon keeps the job's LD_PRELOAD, and would load what another user put in its place.
+    """
     temp = tempfile.gettempdir()
     folder = Path("/tmp" if re.search(r"[\s:$]", temp) else temp, f"stepsight.{os.geteuid()}")  # The loader's syntax.
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -55,7 +58,7 @@ def _users_folder() -> Path:
 
 
 class _Link:
-    """It leads to nsys's folder, or to a copy in which the injected libraries are missing or do nothing."""
+    """A symbolic link to nsys's folder, or to a copy in which the injected libraries are missing or do nothing."""
 
     def __init__(self, folder: Path, injected: dict[str, str]) -> None:
         self.real = Path(injected["NVTX_INJECTION64_PATH"]).parent
@@ -70,10 +73,12 @@ class _Link:
         self.path.symlink_to(self.real)
 
     def follow(self, agents: list[psutil.Process]) -> None:
+        """Point at nsys's folder only while all of its agents are running."""
         target = self.real if all(processes.state(agent) == "alive" for agent in agents) else self._inert
         with suppress(OSError):
             if self.path.readlink() != target:
-                (new := self.path.with_suffix(".new")).symlink_to(target)
+                new = self.path.with_suffix(".new")
+                new.symlink_to(target)
                 os.replace(new, self.path)
 
 

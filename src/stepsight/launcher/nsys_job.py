@@ -67,9 +67,9 @@ def launch_command(nsys: str, name: str) -> list[str]:
 
 def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
     """Run the job. Return how it ended, and its windows' folders."""
-    folder = job.folder
     # With TMPDIR here, whatever nsys leaves behind is private, and goes when the job ends.
-    session = NsysSession(nsys, f"stepsight-{secrets.token_hex(8)}", folder, tool_environment() | {"TMPDIR": folder})
+    environment = tool_environment() | {"TMPDIR": job.folder}
+    session = NsysSession(nsys, name=f"stepsight-{secrets.token_hex(8)}", folder=job.folder, environment=environment)
     try:
         session.check_room()
     except StepsightError as error:
@@ -80,7 +80,7 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
         with _launch(session) as link:
             own = processes.with_argument(session.name)
             with removable_injection(peer_pid(link), own) as injection:
-                with _sparing_the_disk(session):
+                with _stopping_before_disk_fills(session):
                     ending = run_job(link, job, tool="nsys", given_to_tool=session.environment, overrides=injection)
                 with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
                     _finish_windows(session, job.launch)
@@ -91,7 +91,9 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
 
 
 def _launch(session: NsysSession) -> socket.socket:
-    log, began = Path(session.folder, "nsys.log"), time.monotonic()
+    """Start nsys, and return the connection to the supervisor that it launches."""
+    log = Path(session.folder, "nsys.log")
+    began = time.monotonic()
     with listen(session.name) as server:
         nsys = start_tool(launch_command(session.nsys, session.name), session.environment, log)
         if link := await_supervisor(server, nsys, START_TIMEOUT_S):
@@ -101,15 +103,17 @@ def _launch(session: NsysSession) -> socket.socket:
     raise NotLaunched(f"nsys could not launch the job: {error_sentence(log.read_text(errors='replace'))}")
 
 
-def _sparing_the_disk(session: NsysSession) -> AbstractContextManager[None]:
+def _stopping_before_disk_fills(session: NsysSession) -> AbstractContextManager[None]:
     """Stop nsys before its disk fills. It may be recording with no window open, if an earlier stop hung."""
-    stopped_after, warner = 0, Warner()
+    warner = Warner()
+    windows_stopped = 0
 
-    def look() -> None:
-        nonlocal stopped_after
+    def check_disk() -> None:
+        nonlocal windows_stopped
         with suppress(OSError, StepsightError):
-            if session.free_mib < ROOM_MIB // 2 and stopped_after < (windows := len(session.windows())):
-                stopped_after, cut_short = windows, session.recording
+            if session.free_mib < ROOM_MIB // 2 and windows_stopped < (started := len(session.windows())):
+                windows_stopped = started
+                cut_short = session.recording
                 Path(session.folder, "recording").unlink(missing_ok=True)
                 command = (session.nsys, "stop", f"--session={session.name}")
                 run_tool(*command, timeout=START_TIMEOUT_S, env=session.environment)
@@ -117,27 +121,29 @@ def _sparing_the_disk(session: NsysSession) -> AbstractContextManager[None]:
                     where = Path(session.folder).parent
                     warner.warn(f"{where} is nearly full, so the window ends early. Set TMPDIR to another disk.")
 
-    return processes.repeating(look, 0.1)
+    return processes.repeating(check_disk, interval_s=0.1)
 
 
 def _finish_windows(session: NsysSession, launch: Launch) -> None:
+    """After the job: wait for its workers, and summarize the windows that they didn't."""
     windows = session.windows()
     if not windows:
         if not launch.replies.expects_no_window:
             warn(NO_WINDOW)
         return
 
-    def at_work() -> list[int]:
+    def busy_processes() -> list[int]:
         """The job's workers, and the `nsys stop` whose worker has died."""
         texts = [f"stop\0--session={session.name}", *(str(window.file) for window in windows[-MAX_WORKERS:])]
         return [pid for text in texts for pid in processes.with_argument(text)]
 
-    if not wait_until(lambda: not at_work(), ANALYSIS_TIMEOUT_S):
-        for pid in at_work():
+    if not wait_until(lambda: not busy_processes(), ANALYSIS_TIMEOUT_S):
+        for pid in busy_processes():
             processes.send(pid, signal.SIGKILL)
     warner = Warner(job_goes_on=False)
     results = Results(Settings(max_disk_gb=None), warner, on_summary=show)
-    for window in windows[: -1 if session.recording else None]:
+    closed = windows[:-1] if session.recording else windows
+    for window in closed:
         if window.raw is not None and window.raw.exists():  # Its worker died.
             with warner.attempt("summarize a window"):
                 results.submit(window)
@@ -162,7 +168,7 @@ def _publish_without_a_worker(window: Recorded) -> None:
 
 
 def _shut_down(session: NsysSession, own: list[int]) -> None:
-    """`own` are the session's processes. One that is ending has lost its arguments, but has yet to be reaped."""
+    """End the session. `own` holds its pids, since a process that is ending can't be found by its arguments."""
 
     def gone() -> bool:
         return not processes.with_argument(session.name) and not any(processes.exists(pid) for pid in own)

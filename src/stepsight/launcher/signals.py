@@ -27,8 +27,12 @@ def block_scheduler_signals() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
 
 
-class Forwarder:
-    """Holds signals back until the job's pid is known."""
+class SignalForwarder:
+    """Passes the launcher's signals on to the job, from when it is made until `remove`. For the main thread only.
+
+    It holds signals back until `send_to` gives the job's pid. `terminated` says that SIGTERM was passed on, and
+    `interrupted` that SIGTERM, SIGINT or SIGQUIT was.
+    """
 
     def __init__(self) -> None:
         self.terminated = False
@@ -55,12 +59,15 @@ class Forwarder:
             send(-self._pid, signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
         else:
-            self.terminated |= number == signal.SIGTERM
-            self.interrupted |= number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
+            if number == signal.SIGTERM:
+                self.terminated = True
+            if number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+                self.interrupted = True
             send(-self._pid if number in _TO_GROUP else self._pid, number)
 
 
 def restore_for_exec() -> None:
+    """A signal that Python ignores would stay ignored in the job."""
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
 

@@ -20,39 +20,39 @@ from typing import Any
 MAX_FILES = 250  # What one message can carry.
 
 
-def job_environment(own: dict[str, str], given_to_nsys: dict[str, str], from_nsys: dict[str, str]) -> dict[str, str]:
-    added = {name: value for name, value in from_nsys.items() if name not in given_to_nsys}
+def _job_environment(spec: dict[str, Any]) -> dict[str, str]:
+    """The job's own variables, and those that the tool added for its child."""
+    if spec["tool"] == "ncu":  # Its injection changes the environment once this process has started.
+        from_tool = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    else:
+        with open("/proc/self/environ", "rb") as file:  # os.environ has Python's own locale changes.
+            from_tool = dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
+    own: dict[str, str] = spec["environment"]
+    added = {name: value for name, value in from_tool.items() if name not in spec["tool_environment"]}
+    added.update(spec["overrides"])
     added.pop("LD_LIBRARY_PATH", None)  # nsys adds the system's CUDA folders, which would change what the job loads.
+    if spec["tool"] == "ncu" and "LD_LIBRARY_PATH" in from_tool:
+        added["LD_LIBRARY_PATH"] = from_tool["LD_LIBRARY_PATH"]
     if own.get("LD_PRELOAD") and "LD_PRELOAD" in added:
         added["LD_PRELOAD"] = f"{own['LD_PRELOAD']}:{added['LD_PRELOAD']}"
     return own | added
 
 
-def _environment(order: dict[str, Any]) -> dict[str, str]:
-    if order["tool"] == "ncu":  # Its injection changes the environment once this process has started.
-        from_tool = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
-        after = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ} | order["overrides"]
-    else:
-        with open("/proc/self/environ", "rb") as file:  # os.environ has Python's own locale changes.
-            from_tool = dict(os.fsdecode(entry).split("=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
-        from_tool, after = from_tool | order["overrides"], {}
-    return job_environment(order["environment"], order["tool_environment"], from_tool) | dict(after)
-
-
-def _spawn(order: dict[str, Any], received: list[int]) -> int:
+def _spawn(spec: dict[str, Any], received: list[int]) -> int:
+    """Start the job in a process group of its own, with the `received` files under their original numbers."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             os.set_inheritable(int(name), False)
-    above = max(order["files"], default=0) + 1
+    above = max(spec["files"], default=0) + 1
     sources = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above) for fd in received]
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_IGN if number in order["ignored_signals"] else signal.SIG_DFL)
+        signal.signal(number, signal.SIG_IGN if number in spec["ignored_signals"] else signal.SIG_DFL)
     try:
         return os.posix_spawn(
-            order["program"],
-            order["command"],
-            _environment(order),
-            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, order["files"], strict=True)],
+            spec["program"],
+            spec["command"],
+            _job_environment(spec),
+            file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(sources, spec["files"], strict=True)],
             setpgroup=0,
             setsigmask=(),
         )
@@ -70,8 +70,8 @@ def main(address: str) -> None:
         link.connect("\0" + address)
         received = socket.recv_fds(link, 1, MAX_FILES)[1]
         reader = link.makefile("rb")
-        order = json.loads(reader.readline())
-        pid = _spawn(order, received)
+        spec = json.loads(reader.readline())
+        pid = _spawn(spec, received)
 
         def report_exit() -> None:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

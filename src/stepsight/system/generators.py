@@ -8,18 +8,15 @@ from typing import Any
 
 
 def running_loop() -> Any:
-    asyncio = sys.modules.get("asyncio.events")
-    return asyncio and asyncio._get_running_loop()
-
-
-def _leave_alone(generator: object) -> None:
-    pass
+    """The event loop that is running on this thread, or None."""
+    events = sys.modules.get("asyncio.events")
+    return None if events is None else events._get_running_loop()
 
 
 def first_step(inner: AsyncGenerator[Any, Any]) -> Any:
     """Start a wrapped generator unseen by the event loop, which would close it at the same time as its wrapper does."""
     hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(None, _leave_alone)
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
     try:
         return inner.asend(None)
     finally:

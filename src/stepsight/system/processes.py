@@ -1,4 +1,4 @@
-"""Linux process chores for the launcher."""
+"""Finding, signalling and reaping the launcher's processes. It needs Linux, and loads psutil."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _tools: dict[int, subprocess.Popen[bytes]] = {}
 
 
 def adopt_orphans(adopt: bool) -> None:
-    """nsys daemonizes its agent. In a container with no init, only an adopter can clear it away."""
+    """Become a subreaper, or stop being one. nsys daemonizes its agent, and a container may have no init to reap it."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(adopt), 0, 0, 0)
 
 
-def keep_status(tool: subprocess.Popen[bytes]) -> None:
-    """Popen takes a child that `reap` has collected for one that succeeded."""
+def track_exit_code(tool: subprocess.Popen[bytes]) -> None:
+    """Have `reap` set this tool's `returncode`. Popen would report 0 for a child that something else has reaped."""
     _tools[tool.pid] = tool
 
 
@@ -35,10 +35,13 @@ def reap() -> dict[int, int]:
     """Collect every child that has ended, and give their exit codes."""
     ended = {}
     with suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
-            if tool := _tools.pop(found[0], None):
-                tool.returncode = ended[found[0]]
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                break
+            ended[pid] = os.waitstatus_to_exitcode(status)
+            if tool := _tools.pop(pid, None):
+                tool.returncode = ended[pid]
     return ended
 
 
@@ -70,25 +73,26 @@ def exists(pid: int) -> bool:
 
 
 @contextmanager
-def repeating(look: Callable[[], None], every_s: float) -> Iterator[None]:
-    """Call `look` on a thread during the block. A call that is under way at its end gets a second to finish."""
-    over = threading.Event()
+def repeating(action: Callable[[], None], interval_s: float) -> Iterator[None]:
+    """Call `action` on a thread during the block. A call that is under way at its end gets a second to finish."""
+    stopping = threading.Event()
 
     def repeat() -> None:
-        while not over.wait(every_s):
-            look()
+        while not stopping.wait(interval_s):
+            action()
 
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
-        over.set()
+        stopping.set()
         thread.join(1)
 
 
-def end_group(leader: subprocess.Popen[bytes], patience_s: float) -> None:
-    """Let a tool end, or kill it along with its helpers. `ncu` is a shell script around the real one."""
-    if not wait_until(lambda: leader.poll() is not None, patience_s):
+def end_group(leader: subprocess.Popen[bytes], grace_s: float) -> None:
+    """Give a tool `grace_s` to end, then kill its whole group. `ncu` is a shell script around the real one."""
+    if not wait_until(lambda: leader.poll() is not None, grace_s):
         kill_group(leader)
 
 

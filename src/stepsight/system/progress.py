@@ -14,14 +14,16 @@ _REDRAW_S, _LINE_S = 0.1, 5.0
 
 
 class Progress:
+    """Shows a count as it grows. Use it from one thread, as a context manager."""
+
     def __init__(self, label: str, unit: str = "launches", *, redraw: bool = True) -> None:
         """`redraw` is off where another process writes to the same terminal."""
         self._label, self._unit = label, unit
         self._redraw = False
         with suppress(AttributeError, ValueError):
             self._redraw = redraw and sys.stderr.isatty()
-        self._began = time.monotonic()
-        self._due = self._began + _QUIET_S
+        self._started_at = time.monotonic()
+        self._due = self._started_at + _QUIET_S
         self._latest: tuple[int, int | None] | None = None
         self._shown: tuple[int, int | None] | None = None
 
@@ -48,8 +50,11 @@ class Progress:
             return
         done, total = self._shown = self._latest
         self._due = time.monotonic() + (_REDRAW_S if self._redraw else _LINE_S)
-        count = f"[{'#' * min(_WIDTH * done // total, _WIDTH):.<{_WIDTH}}] {done}/{total}" if total else str(done)
-        text = f"{self._label} {count} {self._unit}, {time.monotonic() - self._began:.0f} s"
+        count = str(done)
+        if total:
+            bar = "#" * min(_WIDTH * done // total, _WIDTH)
+            count = f"[{bar.ljust(_WIDTH, '.')}] {done}/{total}"
+        text = f"{self._label} {count} {self._unit}, {time.monotonic() - self._started_at:.0f} s"
         if self._redraw:
             write(f"\rstepsight: {text}")
         else:

@@ -8,6 +8,7 @@ import struct
 
 
 def bound(name: str) -> socket.socket:
+    """A socket that listens under this name."""
     server = socket.socket(socket.AF_UNIX)
     try:
         server.bind("\0" + name)
@@ -28,4 +29,5 @@ def peer_pid(link: socket.socket) -> int:
 
 
 def _peer(link: socket.socket) -> tuple[int, ...]:
+    """The pid, user id and group id of the other end."""
     return struct.unpack("3I", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -71,16 +71,17 @@ def find_tool(name: str) -> str:
 
 
 def tool_environment() -> dict[str, str]:
+    """The few variables that nsys and ncu may see."""
     return {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ}
 
 
 def own_python_path() -> str:
-    """For a helper process. The script's folder goes last, so that none of its files stands in for a module."""
+    """PYTHONPATH for a helper process. The script's folder goes last, so that its files shadow no module."""
     return os.pathsep.join(map(os.path.abspath, sys.path[1:] + sys.path[:1]))
 
 
 def helper_environment() -> dict[str, str]:
-    """For one of stepsight's own Python processes, which no profiler should follow."""
+    """The environment for one of stepsight's own Python processes, which no profiler should follow."""
     environment = {name: value for name, value in os.environ.items() if name not in INJECTED}
     return environment | {"PYTHONPATH": own_python_path(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -88,7 +89,8 @@ def helper_environment() -> dict[str, str]:
 def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
     """Run one of stepsight's modules beside the job, at a low priority. Ctrl-C is for the job, and doesn't reach it."""
     command = [sys.executable, "-W", "ignore", "-m", module, *arguments]
-    helper = subprocess.Popen(command, start_new_session=True, **{"stdout": subprocess.DEVNULL, **options})
+    options.setdefault("stdout", subprocess.DEVNULL)
+    helper = subprocess.Popen(command, start_new_session=True, **options)
     with suppress(AttributeError, OSError):
         os.setpriority(os.PRIO_PROCESS, helper.pid, 10)
     return helper
@@ -111,16 +113,16 @@ def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -
         raise StepsightError(f"{command[0]} could not be run: {error.strerror}.") from None
     with tool:
         try:
-            said = tool.communicate(timeout=timeout)[0]
+            output = tool.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired:
             raise StepsightError(f"{command[0]} did not answer within {timeout:g} s.") from None
         finally:
             kill_group(tool)
-    return subprocess.CompletedProcess(command, tool.returncode, said)
+    return subprocess.CompletedProcess(command, tool.returncode, output)
 
 
 def kill_group(leader: subprocess.Popen[Any]) -> None:
-    """Unless it has ended. A tool is often a shell script around the real one."""
+    """Kill a process and its group, unless it has ended. A tool is often a shell script around the real one."""
     if leader.returncode is None:
         with suppress(AttributeError, OSError):
             os.killpg(leader.pid, signal.SIGKILL)
@@ -148,5 +150,5 @@ def _usage(tool: str) -> str:
 
 
 def nsys_path(path: Path) -> str:
-    """nsys and ncu expand % patterns in the names of their outputs."""
+    """Escape a path, since nsys and ncu expand % patterns in the names of their outputs."""
     return str(path).replace("%", "%%")

@@ -14,12 +14,13 @@ OLDEST = {
 
 
 def too_old(name: str, version: str) -> str | None:
-    """A sentence that says so, or None. A version that can't be read counts as new enough."""
+    """A sentence that says the version is too old, or None. A version that can't be read counts as new enough."""
     if (found := numbers(version)) and found < numbers(OLDEST[name]):
         return f"{name} {version} is older than {OLDEST[name]}, the oldest that stepsight supports."
     return None
 
 
 def numbers(version: str) -> list[int]:
+    """The numbers at the start of a version: [2, 11, 0] for "2.11.0+cu130"."""
     release = re.match(r"\d+(\.\d+)+", version)
     return [int(part) for part in release[0].split(".")] if release else []

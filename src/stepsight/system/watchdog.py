@@ -1,4 +1,4 @@
-"""A process that clears away after another, however that one ends. As a bare script, it imports only `polling`.
+"""A process that cleans up after another, however that one ends. As a bare script, it imports only `polling`.
 
 It has a temporary folder. Processes with that folder in the variable WATCHED are killed when it is done, wherever they
 have gone: nsys and ncu start daemons, and sessions of their own.
@@ -30,22 +30,28 @@ _JOB = "job-group"  # A link in the folder, to the id of a process group.
 _READER_WAIT_S = 180
 _KILL_WAIT_S = 5
 _POLL_INTERVAL_S = 0.1
-_LATE = 3
+_TIMED_OUT = 3
 
 
 class Watchdog:
-    """It acts when every process that holds `keepalive` has ended, or after `limit_s`.
+    """Starts a watchdog process, and makes its `folder`. Use it from one thread.
 
-    Unless it was told to by `finish`, it first gives the watched processes `patience_s` to end.
+    The watchdog cleans up once every process that holds the pipe `keepalive` has closed it or ended.
+
+    Args:
+        environment: The watchdog process's variables.
+        limit_s: Clean up after this long, even if the pipe is still open. 0 means no limit.
+        grace_s: How long the watched processes get to end by themselves, unless the owner called `finish`.
+        parent: Where to make the folder, if not in the usual temporary one.
     """
 
     def __init__(
-        self, environment: dict[str, str], limit_s: float = 0, patience_s: float = 0, parent: Path | None = None
+        self, environment: dict[str, str], limit_s: float = 0, grace_s: float = 0, parent: Path | None = None
     ) -> None:
         self.folder = Path(parent or tempfile.gettempdir(), f"stepsight-{secrets.token_hex(4)}").absolute()
         environment = {name: value for name, value in environment.items() if name != WATCHED}
         self._process = subprocess.Popen(
-            [sys.executable, "-E", "-S", __file__, str(limit_s), str(patience_s)],
+            [sys.executable, "-E", "-S", __file__, str(limit_s), str(grace_s)],
             env=environment | {_FOLDER: str(self.folder)},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -64,9 +70,10 @@ class Watchdog:
 
     @property
     def ran_out_of_time(self) -> bool:
-        return self._process.returncode == _LATE
+        return self._process.returncode == _TIMED_OUT
 
     def finish(self) -> None:
+        """Have it clean up now, and wait until it has."""
         with suppress(OSError, ValueError), self.keepalive:  # It may have been handed on, and closed here.
             self.keepalive.write(b".")
         try:
@@ -78,7 +85,7 @@ class Watchdog:
 
 
 @contextmanager
-def guarding_job(folder: str, group: int) -> Iterator[None]:
+def watching_job(folder: str, group: int) -> Iterator[None]:
     """If this process is killed outright within the block, that was meant for the job, so its group is killed too."""
     with suppress(OSError):
         Path(folder, _JOB).symlink_to(str(group))
@@ -90,7 +97,7 @@ def guarding_job(folder: str, group: int) -> Iterator[None]:
 
 
 def processes_with(part: str, text: str) -> set[int]:
-    """`part` is "environ" or "cmdline", whose entries each follow a null here."""
+    """The pids with `text` in `part`, which is "environ" or "cmdline". Each entry there counts as following a null."""
     found = set()
     with suppress(OSError):
         for name in filter(str.isdecimal, os.listdir("/proc")):
@@ -100,36 +107,42 @@ def processes_with(part: str, text: str) -> set[int]:
     return found
 
 
-def _clear_away(folder: str, patience_s: float) -> None:
+def _clean_up(folder: str, grace_s: float) -> None:
     def watched() -> set[int]:
         return processes_with("environ", f"\0{WATCHED}={folder}\0")
 
     def kill_watched() -> set[int]:
-        for pid in (pids := watched()):
+        pids = watched()
+        for pid in pids:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         return pids
 
     with suppress(OSError):
         os.killpg(int(os.readlink(Path(folder, _JOB))), signal.SIGKILL)
-    if patience_s:  # A worker may still need a report in the folder.
+    if grace_s:  # A worker may still need a report in the folder.
         wait_until(lambda: processes_with("cmdline", f"\0{folder}/") <= watched(), _READER_WAIT_S, _POLL_INTERVAL_S)
-        wait_until(lambda: not watched(), patience_s, _POLL_INTERVAL_S)
+        wait_until(lambda: not watched(), grace_s, _POLL_INTERVAL_S)
     wait_until(lambda: not kill_watched(), _KILL_WAIT_S, _POLL_INTERVAL_S)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def main(folder: str, limit_s: float, patience_s: float) -> None:
+def main(folder: str, limit_s: float, grace_s: float) -> None:
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):  # A scheduler signals every process of a job.
         with suppress(AttributeError):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    told: list[bytes] = []
-    listener = threading.Thread(target=lambda: told.extend(iter(lambda: os.read(0, 4096), b"")), daemon=True)
-    listener.start()
-    listener.join(limit_s or None)
-    late = listener.is_alive()
-    _clear_away(folder, 0 if told else patience_s)
-    os._exit(_LATE * late)
+    finish_was_called = threading.Event()
+
+    def read_until_closed() -> None:
+        while os.read(0, 4096):
+            finish_was_called.set()
+
+    reader = threading.Thread(target=read_until_closed, daemon=True)
+    reader.start()
+    reader.join(limit_s or None)
+    timed_out = reader.is_alive()
+    _clean_up(folder, 0 if finish_was_called.is_set() else grace_s)
+    os._exit(_TIMED_OUT if timed_out else 0)
 
 
 if __name__ == "__main__":

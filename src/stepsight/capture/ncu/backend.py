@@ -23,6 +23,8 @@ _SERVER_LAUNCH_S = 15
 
 
 class NcuBackend(Backend):
+    """Talks to the launcher's `WindowServer`, at `address`. With `makes_file` off, the launcher makes the summary."""
+
     def __init__(self, selection: Selection, address: str, *, makes_file: bool) -> None:
         self._selection, self._address = selection, address
         self._steps: dict[str, Any] = {}
@@ -34,8 +36,14 @@ class NcuBackend(Backend):
 
     def start(self, folder: Path) -> None:
         self._report = folder / REPORT_FILE
-        job = {"pid": os.getpid(), "world_size": device.world_size()}
-        self._ask("start", **job, folder=str(folder), selection=asdict(self._selection), steps=self._steps)
+        self._ask(
+            "start",
+            pid=os.getpid(),
+            world_size=device.world_size(),
+            folder=str(folder),
+            selection=asdict(self._selection),
+            steps=self._steps,
+        )
         try:
             device.set_profiling(True)
         except BaseException:
@@ -52,7 +60,10 @@ class NcuBackend(Backend):
         answer = self._ask("stop")
         if "notes" not in answer:  # The launcher makes the summary.
             return None
-        return Recorded(self._report, answer["notes"], steps=self._steps | ({"count": None} if answer["whole"] else {}))
+        steps = dict(self._steps)
+        if answer["whole"]:  # Every launch was measured, so the window fills in its count of steps.
+            steps["count"] = None
+        return Recorded(self._report, answer["notes"], steps=steps)
 
     def _ask(self, action: str, **details: Any) -> dict[str, Any]:
         try:
@@ -64,7 +75,7 @@ class NcuBackend(Backend):
                     answer = dict(json.loads(answers.readline()))
         except (OSError, ValueError) as error:
             raise StepsightError(f"`stepsight run` did not answer ({error}).") from None
-        if answer.get("ncu_left"):
+        if answer.get("ncu_lost"):
             skip_native_exit_handlers()  # ncu's can hang once ncu is gone.
         if "error" in answer:
             raise StepsightError(answer["error"])

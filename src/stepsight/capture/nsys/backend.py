@@ -19,13 +19,13 @@ from stepsight.system.tools import COUNTERS_HINT, error_sentence, nsys_path, run
 
 START_TIMEOUT_S = 60
 ROOM_MIB = 200  # What nsys asks for. Its recorder crashes the job if the temporary folder's disk fills.
-_AGAIN_IF_KILLED = ("/bin/sh", "-c", '"$@"; test $? -le 128 || exec "$@"', "sh")  # Or nsys would record on and on.
+_RETRY_IF_KILLED = ("/bin/sh", "-c", '"$@"; test $? -le 128 || exec "$@"', "sh")  # Or nsys would record on and on.
 _SETTLE_S = 0.25  # `nsys start` can return before the recorder inside the job has been switched on.
 
 
 @dataclass
 class NsysSession:
-    """The job starts and stops each window.
+    """An interactive nsys session, in which the job starts and stops each window. Several processes can share one.
 
     nsys writes only into `folder`, which is private. Beside each raw report there, a link says where its window's
     files go, so that the launcher can finish a window that the job did not.
@@ -40,7 +40,9 @@ class NsysSession:
         """Start recording, or return nsys's reason for refusing."""
         raw = Path(self.folder, f"{len(self.windows()):08}.nsys-rep")
         command = [self.nsys, "start", f"--session={self.name}", f"--output={nsys_path(raw)}"]
-        command += ["--sample=none", "--cpuctxsw=none"] + ["--gpu-metrics-devices=cuda-visible"] * counters
+        command += ["--sample=none", "--cpuctxsw=none"]
+        if counters:
+            command.append("--gpu-metrics-devices=cuda-visible")
         visible = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES",) if name in os.environ}
         done = run_tool(*command, timeout=START_TIMEOUT_S, env=self.environment | visible)
         if done.returncode:
@@ -56,20 +58,20 @@ class NsysSession:
             Path(self.folder, "recording").touch()
         return None
 
-    def stop(self, turn: IO[bytes] | None = None, through: tuple[str, ...] = ()) -> Recorded:
-        """Stop in the background. The report is whole when its writer has ended, which holds `turn` until then.
+    def stop(self, lock: IO[bytes] | None = None, wrapper: tuple[str, ...] = ()) -> Recorded:
+        """Stop in the background. The report is whole when its writer has ended, which holds `lock` until then.
 
-        `through` is a command that runs the writer.
+        `wrapper` is a command that runs the writer.
         """
         Path(self.folder, "recording").unlink(missing_ok=True)
         writer = subprocess.Popen(
-            [*through, *_AGAIN_IF_KILLED, self.nsys, "stop", f"--session={self.name}"],
+            [*wrapper, *_RETRY_IF_KILLED, self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            pass_fds=[] if turn is None else [turn.fileno()],
+            pass_fds=[] if lock is None else [lock.fileno()],
         )
         return replace(self.windows()[-1], writer=writer)
 
@@ -87,15 +89,21 @@ class NsysSession:
         return Path(self.folder, "recording").exists()
 
     def windows(self) -> list[Recorded]:
+        """Every window that has been started, oldest first."""
         links = sorted(Path(self.folder).glob("*.window"))
         return [Recorded(link.readlink(), raw=link.with_suffix(".nsys-rep"), nsys=self.nsys) for link in links]
 
 
 class NsysBackend(Backend):
+    """Records one window in the session. Worker processes that share it take turns, by locking a file.
+
+    The class's own attributes hold what outlasts a window. Only the thread that opens and closes windows may call it.
+    """
+
     why_cupti_stays = "nsys has no way to detach it"
     _last_writer: subprocess.Popen[bytes] | None = None
     _hung = False
-    _turn: IO[bytes] | None = None  # A locked file.
+    _session_lock: IO[bytes] | None = None
 
     def __init__(self, session: NsysSession, warner: Warner) -> None:
         self._session = session
@@ -103,31 +111,33 @@ class NsysBackend(Backend):
         self._notes: list[str] = []
 
     def take_turn(self) -> bool:
-        if not self._lock_turn():
+        if not self._lock_session():
             return False
-        if self._session.recording and (writer := self._session.stop().writer):  # A worker died in its window.
+        if self._session.recording:  # A worker died in its window.
+            writer = self._session.stop().writer
+            assert writer is not None
             writer.communicate(timeout=START_TIMEOUT_S)
         return True
 
-    def _lock_turn(self) -> bool:
+    def _lock_session(self) -> bool:
         import fcntl
 
-        NsysBackend._end_turn()
-        NsysBackend._turn = turn = Path(self._session.folder, "turn").open("ab")  # noqa: SIM115
+        NsysBackend._unlock_session()
+        NsysBackend._session_lock = Path(self._session.folder, "session.lock").open("ab")  # noqa: SIM115
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(NsysBackend._session_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
 
     def end_turn(self) -> None:
-        NsysBackend._end_turn()
+        NsysBackend._unlock_session()
 
     @classmethod
-    def _end_turn(cls) -> None:
-        if cls._turn is not None:
-            cls._turn.close()
-            cls._turn = None
+    def _unlock_session(cls) -> None:
+        if cls._session_lock is not None:
+            cls._session_lock.close()
+            cls._session_lock = None
 
     def start(self, folder: Path) -> None:
         report = folder / "capture.nsys-rep"
@@ -147,15 +157,16 @@ class NsysBackend(Backend):
             raise StepsightError(f"nsys did not start recording: {failure} `stepsight doctor` may say why.")
         if refusal:
             self._notes.append(f"GPU counters were not sampled. nsys said: {refusal}")
-            self._warner.warn(self._notes[0] + (f" {COUNTERS_HINT}" if device.cuda() else ""), kind="counters")
+            hint = f" {COUNTERS_HINT}" if device.cuda() else ""
+            self._warner.warn(self._notes[0] + hint, kind="counters")
 
     def stop(self) -> Recorded | None:
         return self._stop()
 
-    def _stop(self, *through: str) -> Recorded:
-        recorded = self._session.stop(NsysBackend._turn, through)
+    def _stop(self, *wrapper: str) -> Recorded:
+        recorded = self._session.stop(NsysBackend._session_lock, wrapper)
         NsysBackend._last_writer = recorded.writer
         return replace(recorded, notes=self._notes)
 
 
-in_forked_children(NsysBackend._end_turn)
+in_forked_children(NsysBackend._unlock_session)

@@ -37,14 +37,17 @@ def check_written(trace: Path) -> None:
 
 
 @contextmanager
-def _unwarned() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
 
 class TorchBackend(Backend):
-    """Records the thread that starts it, which must also be the one to stop it."""
+    """Records the thread that starts it, which must also be the one to stop it.
+
+    `give_way` is called when the job starts a torch profiler of its own, and must close the window at once.
+    """
 
     def __init__(self, give_way: Callable[[], None]) -> None:
         import torch
@@ -59,11 +62,12 @@ class TorchBackend(Backend):
         self._unhook: Callable[[], None] = lambda: None
 
     def start(self, folder: Path) -> None:
-        self._file, on_gpu = folder / TRACE_FILE, self._gpu is not None
+        self._file = folder / TRACE_FILE
+        on_gpu = self._gpu is not None
         let_forked_children_exit()
         with ExitStack() as undo:
             undo.callback(force_stop)
-            with _unwarned(), device.on_job_gpu(), naming_profiler_threads():
+            with _without_warnings(), device.on_job_gpu(), naming_profiler_threads():
                 self._profile = self._torch.profiler.profile(activities=self._activities, record_shapes=on_gpu)
                 self._profile.start()
             undo.callback(self._stop_profiler)
@@ -89,14 +93,14 @@ class TorchBackend(Backend):
     def stop(self) -> Recorded:
         try:
             self._running.close()
-            with _unwarned():
+            with _without_warnings():
                 self._profile.export_chrome_trace(str(self._file))
         finally:
             # The profile refers to itself, so its events would wait for the garbage collector and then stall some step.
             self._profile.profiler = None
         check_written(self._file)
         if self._gpu is None:
-            return Recorded(self._file, [LATE_CUDA] * bool(device.in_use()))
+            return Recorded(self._file, [LATE_CUDA] if device.in_use() else [])
         self.why_cupti_stays = "detaching it failed"
         with attempt_quietly("detach CUPTI"):  # It must not cost the window.
             self.why_cupti_stays = cupti.detach(self._torch.version.cuda or "", self._file)
@@ -107,7 +111,7 @@ class TorchBackend(Backend):
         mute_inherited(traces_gpu=self._gpu is not None, before_stop=self._end_open_ranges)
 
     def _stop_profiler(self) -> None:
-        with _unwarned(), device.on_job_gpu(), cupti.finishing_teardown():
+        with _without_warnings(), device.on_job_gpu(), cupti.finishing_teardown():
             self._profile.stop()
 
     def _add_call_sites(self, sites: CallSites) -> None:

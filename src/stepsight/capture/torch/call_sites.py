@@ -1,4 +1,4 @@
-"""Where the job's Python stands, sampled while a window is open.
+"""Which line of Python the job is on, sampled while a window is open.
 
 A synchronization that costs time waits for the GPU with the GIL released, so a sample finds the line that made it.
 torch's own stack tracing would slow every Python call.
@@ -17,17 +17,21 @@ from types import CodeType, FrameType
 from typing import Any
 
 PERIOD_S = 0.002
-MOST_SAMPLES = 50_000
+MAX_SAMPLES = 50_000
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[2]) + os.sep, "<frozen")
-_PLUMBING = [f"-packages{os.sep}{name}{os.sep}" for name in ("torch", "stepsight")]
+_SKIPPED_PACKAGES = [f"-packages{os.sep}{name}{os.sep}" for name in ("torch", "stepsight")]
 
 _Line = tuple[CodeType, int]
 _Site = tuple[_Line | None, _Line | None]  # The job's own line, and a library's that it led to.
 
 
 class CallSites:
+    """Samples the thread that makes it, from a thread of its own, until `stop`.
+
+    Times count from the call of `mark_clock`, which ties them to the trace's clock.
+    """
+
     def __init__(self, mark_clock: Callable[[], None]) -> None:
-        """Samples the calling thread. Times count from the mark, which ties them to the trace's clock."""
         self._job_thread = threading.get_ident()
         self._samples: list[tuple[int, _Site]] = []
         self._stopping = threading.Event()
@@ -47,8 +51,9 @@ class CallSites:
         }
 
     def _run(self) -> None:
-        while not self._stopping.wait(PERIOD_S) and len(self._samples) < MOST_SAMPLES:
-            if any(site := _site(sys._current_frames().get(self._job_thread))):
+        while not self._stopping.wait(PERIOD_S) and len(self._samples) < MAX_SAMPLES:
+            site = _site(sys._current_frames().get(self._job_thread))
+            if any(site):
                 self._samples.append((time.perf_counter_ns(), site))
 
 
@@ -59,7 +64,7 @@ def _site(frame: FrameType | None) -> _Site:
         file, line = frame.f_code.co_filename, (frame.f_code, frame.f_lineno)
         if "-packages" not in file and not file.startswith(_LIBRARIES):
             return line, library
-        if library is None and "-packages" in file and not any(name in file for name in _PLUMBING):
+        if library is None and "-packages" in file and not any(name in file for name in _SKIPPED_PACKAGES):
             library = line
         frame = frame.f_back
     return None, library

@@ -23,15 +23,17 @@ from stepsight.system import versions
 from stepsight.system.polling import wait_until
 
 VARIABLE = "TEARDOWN_CUPTI"
-PATIENCE_S = 2
+TEARDOWN_TIMEOUT_S = 2
 LINGERS = "The baseline follows an earlier window, whose tracing stays attached and slows each launch."
 _SAFE_WITH_GRAPHS = [12, 6]  # With an older CUDA, attaching again can crash even a job of one thread.
 _GRAPH_CALLS = (b'"cudaGraph', b'"cuGraph', b"StreamBeginCapture", b"StreamEndCapture")
-_MOST_NAMES = 5
+_MAX_NAMES = 5
 _FORCED_FLUSH = 1  # CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
 
 
 class Cupti:
+    """What this process knows of CUPTI, from one window to the next."""
+
     attached: ClassVar[bool] = False  # By an earlier window, of either tool.
     saw_graphs: ClassVar[bool] = False
 
@@ -47,14 +49,14 @@ def detach(cuda_version: str, trace: Path) -> str | None:
     version = versions.numbers(cuda_version)
     if sys.platform != "linux" or version < _SAFE_WITH_GRAPHS:
         return "detaching it needs Linux, and CUDA 12.6 or later"
-    Cupti.saw_graphs = Cupti.saw_graphs or _holds_graphs(trace)
-    if Cupti.saw_graphs:
+    if Cupti.saw_graphs or _holds_graphs(trace):
+        Cupti.saw_graphs = True
         return "the job uses CUDA graphs"
     if (library := _library(version[0])) is None:
         return "this build of torch has its own copy of it"
     _check(library.cuptiActivityFlushAll(_FORCED_FLUSH))
     if threads := call_alone(lambda: _check(library.cuptiFinalize()), prepare=device.synchronize):
-        return f"detaching it is unsafe beside threads that could call CUDA ({', '.join(threads[:_MOST_NAMES])})"
+        return f"detaching it is unsafe beside threads that could call CUDA ({', '.join(threads[:_MAX_NAMES])})"
     Cupti.attached = False
     return None
 
@@ -93,7 +95,7 @@ def finishing_teardown() -> Iterator[None]:
             return False
 
         with suppress(RuntimeError), device.on_job_gpu():  # After a CUDA fault, every call raises.
-            wait_until(has_ended, PATIENCE_S, interval_s=0.001)
+            wait_until(has_ended, TEARDOWN_TIMEOUT_S, interval_s=0.001)
             Cupti.attached = bool(started & _native_threads())
 
 

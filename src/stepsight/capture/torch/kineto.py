@@ -55,9 +55,10 @@ def stop_and_save(torch: Any, file: Path, on_throw: Callable[[], None]) -> bool:
     disable, save, destroy, delete, set_terminate = (library[name] for name in _SYMBOLS)
     disable.restype, set_terminate.restype = _UniquePointer, ctypes.c_void_p
     save.restype = destroy.restype = delete.restype = None
-    with _outliving_a_throw(set_terminate, on_throw):
-        result, path = ctypes.c_void_p(disable().address), os.fsencode(file)
-        save(result, ctypes.byref(_String(path, len(path), (len(path), 0))))
+    with _surviving_cpp_exception(set_terminate, on_throw):
+        result = ctypes.c_void_p(disable().address)
+        path = os.fsencode(file)
+        save(result, ctypes.byref(_String(text=path, size=len(path), capacity=(len(path), 0))))
         destroy(result)
         delete(result)
     with suppress(AttributeError):  # glibc would keep the freed events' memory, which can be gigabytes.
@@ -77,7 +78,7 @@ def _library(torch_version: str) -> ctypes.CDLL | None:
 
 
 @contextmanager
-def _outliving_a_throw(set_terminate: Any, on_throw: Callable[[], None]) -> Iterator[None]:
+def _surviving_cpp_exception(set_terminate: Any, on_throw: Callable[[], None]) -> Iterator[None]:
     """ctypes can't catch a C++ exception, and an uncaught one aborts the process. Here it costs only this thread."""
     thread = threading.get_ident()
 

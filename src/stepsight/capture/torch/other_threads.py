@@ -28,7 +28,7 @@ from types import FrameType
 
 from stepsight.system.polling import wait_until
 
-PATIENCE_S = 0.25  # For a busy thread to come to rest, as a loader's does once it has pinned the batches in hand.
+IDLE_TIMEOUT_S = 0.25  # For a busy thread to come to rest, as a loader's does once it has pinned the batches in hand.
 _RETRY_S = 0.005
 _TASKS = Path("/proc/self/task")
 _SYSTEM_CALLS = {
@@ -79,7 +79,7 @@ def call_alone(call: Callable[[], object], prepare: Callable[[], None]) -> list[
         threads = _try_call(call, prepare)
         return not threads
 
-    wait_until(was_called, PATIENCE_S, _RETRY_S)
+    wait_until(was_called, IDLE_TIMEOUT_S, _RETRY_S)
     return sorted(set(map(_name, threads)))
 
 

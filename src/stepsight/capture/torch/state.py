@@ -18,7 +18,7 @@ class Inherited:
     """What a child that was forked inside a window has of its parent's profiler."""
 
     is_unstoppable: ClassVar[bool] = False
-    discard: ClassVar[Callable[[], None] | None] = None
+    discard: ClassVar[Callable[[], None] | None] = None  # Stops it, to make room for the child's own.
 
 
 def torch_profiler_in_use() -> bool:
@@ -98,7 +98,8 @@ def mute_inherited(traces_gpu: bool, before_stop: Callable[[], None] = lambda: N
     records_this_thread = torch.autograd._profiler_enabled()
     if records_this_thread:
         torch.autograd._enable_record_function(False)
-    Inherited.is_unstoppable |= traces_gpu or not records_this_thread
+    if traces_gpu or not records_this_thread:
+        Inherited.is_unstoppable = True
     if traces_gpu:
         before_other_profilers(refuse)
     elif records_this_thread:

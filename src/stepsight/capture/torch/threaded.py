@@ -36,7 +36,12 @@ _CLOCK_READINGS = 5
 
 
 class ThreadedTorchBackend(Backend):
-    _thrown: ClassVar[bool] = False
+    """Records a server's window. One thread calls `start` and `stop`, and any thread may open ranges in between.
+
+    `give_way` is called when the job starts a torch profiler of its own, and must close the window at once.
+    """
+
+    _thrown: ClassVar[bool] = False  # Whether torch has thrown a C++ exception, after which its state is unknown.
     why_cupti_stays = "a server's threads can call CUDA at any time"
 
     def __init__(self, give_way: Callable[[], None]) -> None:
@@ -84,13 +89,16 @@ class ThreadedTorchBackend(Backend):
             self._stop.set()
             self._unhook()
         check_written(self._file)
-        return Recorded(self._file, notes + [LATE_CUDA] * (not self._has_gpu and bool(device.in_use())))
+        if not self._has_gpu and device.in_use():
+            notes.append(LATE_CUDA)
+        return Recorded(self._file, notes)
 
     def leave_to_parent(self) -> None:
         self._unhook()
         mute_inherited(traces_gpu=self._has_gpu)
 
     def _answer(self) -> list[str]:
+        """Wait for the profiler's thread to start or stop. Return its notes, or raise its exception."""
         if isinstance(answer := self._answers.get(), Exception):
             raise answer
         return answer

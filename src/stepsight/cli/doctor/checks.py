@@ -41,6 +41,8 @@ with stepsight.Profiler(skip=1, count=2, trackers=[]) as profiler:
 
 
 class Check(NamedTuple):
+    """One row of the doctor's output."""
+
     name: str
     status: Literal["ok", "warn", "fail"]  # warn: absent or old, and stepsight works without it. fail: broken.
     found: str
@@ -50,14 +52,16 @@ class Check(NamedTuple):
 def run_checks() -> Iterator[Check]:
     if disabled():
         yield Check("stepsight", "warn", "STEPSIGHT_DISABLE is set, so jobs record nothing.", "Unset it.")
-    yield (gpu := _gpu())
+    gpu = _gpu()
+    yield gpu
     torch, has_cuda = _torch(gpu.status == "ok")
     yield torch
     yield _lightning()
-    yield (nsys := _tool("nsys"))
+    nsys = _tool("nsys")
+    yield nsys
     trial = list(_trial_window(has_cuda)) if nsys.status == "ok" else []
     yield from trial
-    yield dcgm_check(sampled=any(check[:2] == ("GPU counters", "ok") for check in trial))
+    yield dcgm_check(sampled=any(check.name == "GPU counters" and check.status == "ok" for check in trial))
     yield live_check()
     yield _tool("ncu")
     yield _wandb()
@@ -134,13 +138,17 @@ def _trial_window(has_cuda: bool) -> Iterator[Check]:
         summary = next((Summary.load(file) for file in Path(folder).glob(f"*/{SUMMARY_FILE}")), None)
     if summary is None or summary.source.tool != "nsys" or (has_cuda and not summary.gpu.kernel_count):
         warnings = re.findall(r"stepsight: warning: (?!GPU counters)(.*)", done.stderr)
-        why = warnings[0] if warnings else _last_line(done.stderr) if summary is None else "It recorded no kernel."
+        if warnings:
+            why = warnings[0]
+        elif summary is None:
+            why = _last_line(done.stderr)
+        else:
+            why = "It recorded no kernel."
         remedy = f"Use an nsys at least as new as the driver, with a writable TMPDIR. {LIBDW_HINT}"
         yield Check("nsys report", "fail", f"A trial window failed: {why}", remedy)
         return
-    yield Check(
-        "nsys report", "ok", "A trial window was recorded and read" + (", with its kernels." if has_cuda else ".")
-    )
+    kernels = ", with its kernels" if has_cuda else ""
+    yield Check("nsys report", "ok", f"A trial window was recorded and read{kernels}.")
     if summary.tensor.active_pct is not None:
         yield Check("GPU counters", "ok", "They were sampled in the trial window.")
     else:

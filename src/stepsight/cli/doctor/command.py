@@ -1,4 +1,4 @@
-"""`stepsight doctor`."""
+"""The `stepsight doctor` command, which prints each check as it finishes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ def doctor() -> None:
     """Check the GPU, the tools and the tracker. Exits with 1 if something that is installed doesn't work."""
     from stepsight.cli.doctor.checks import run_checks
 
-    failed = False
+    status = 0
     for check in run_checks():
-        failed |= check.status == "fail"
+        if check.status == "fail":
+            status = 1
         _row(f"{check.status:<6}{check.name:<14}", check.found)
         if check.remedy:
             _row(" " * 20, f"Remedy: {check.remedy}")
-    raise typer.Exit(int(failed))
+    raise typer.Exit(status)
 
 
 def _row(label: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""What is settled before the job starts: that ncu can measure here, and that the chip has what was asked for."""
+"""What is checked before the job starts: that ncu can measure here, and that the chip has what was asked for."""
 
 from __future__ import annotations
 
@@ -41,10 +41,11 @@ def prepare(request: Request, trial: bool = True) -> Commands:
         ncu = find_tool("ncu")
         _check_sections(ncu, request)
         with ThreadPoolExecutor(1) as pool:
-            tried = pool.submit(_try_attaching, ncu) if trial else None
+            attempt = pool.submit(_try_attaching, ncu) if trial else None
             chip, known = _chip_metrics(ncu)
             _check_metrics(ncu, request.metrics, chip, known)
-            return Commands(ncu, request, _needed_metrics(known), tried is None or tried.result())
+            can_attach = True if attempt is None else attempt.result()
+            return Commands(ncu, request, _needed_metrics(known), can_attach=can_attach)
     except SettingsError:
         raise
     except StepsightError as error:
@@ -65,7 +66,9 @@ def _check_sections(ncu: str, request: Request) -> None:
             known = _names(run_tool(ncu, f"--list-{kind}s", timeout=_TIMEOUT_S).stdout) - {"Identifier"}
             for name in names:
                 if known and name not in known:
-                    raise SettingsError(f"ncu has no {kind} {name!r}.{_guess(name, known)} See `ncu --list-{kind}s`.")
+                    raise SettingsError(
+                        f"ncu has no {kind} {name!r}.{_suggestion(name, known)} See `ncu --list-{kind}s`."
+                    )
 
 
 def _chip_metrics(ncu: str) -> tuple[str, set[str]]:
@@ -78,8 +81,10 @@ def _chip_metrics(ncu: str) -> tuple[str, set[str]]:
 
 
 def _needed_metrics(known: set[str]) -> tuple[str, ...]:
-    tensor = [metrics.TENSOR] * (metrics.TENSOR.partition(".")[0] in known)
-    return (metrics.DURATION, *tensor, *(f"{name}.sum" for name in metrics.tensor_op_counters(known)))
+    needed = [metrics.DURATION]
+    if metrics.TENSOR.partition(".")[0] in known:
+        needed.append(metrics.TENSOR)
+    return (*needed, *(f"{name}.sum" for name in metrics.tensor_op_counters(known)))
 
 
 def _check_metrics(ncu: str, asked: tuple[str, ...], chip: str, known: set[str]) -> None:
@@ -98,10 +103,10 @@ def _check_metrics(ncu: str, asked: tuple[str, ...], chip: str, known: set[str])
             known = known.union(*pool.map(query, (f"--query-metrics-collection={each}" for each in _OTHER_COLLECTIONS)))
     for name in names:
         if name not in known:
-            raise SettingsError(f"{chip} has no metric {name!r}.{_guess(name, known)} See `ncu --query-metrics`.")
+            raise SettingsError(f"{chip} has no metric {name!r}.{_suggestion(name, known)} See `ncu --query-metrics`.")
 
 
-def _guess(name: str, known: set[str]) -> str:
+def _suggestion(name: str, known: set[str]) -> str:
     close = difflib.get_close_matches(name, known, 1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -121,7 +126,8 @@ def _try_attaching(ncu: str) -> bool:
             start_new_session=True,
         )
         measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder)
-        ready, attached = Path(folder, "ready"), False
+        ready = folder / "ready"  # A link to the trial job's pid.
+        attached = False
         try:
             wait_until(lambda: ready.is_symlink() or trial.poll() is not None, _TIMEOUT_S / 2)
             with suppress(StepsightError, OSError):
@@ -130,8 +136,8 @@ def _try_attaching(ncu: str) -> bool:
             Path(folder, "go").touch()
             wait_until(lambda: trial.poll() is not None, _TIMEOUT_S)
         finally:
-            processes.end_group(trial, 0)
-            measurement.close(patience_s=2)
+            processes.end_group(trial, grace_s=0)
+            measurement.close(grace_s=2)
         if cause := log.lack_of_access(measurement.output()):
             raise StepsightError(cause)
         return attached and measurement.launches() > 0

@@ -24,6 +24,8 @@ NO_WAIT = {"NV_CUDA_START_SUSPENDED": "0"}
 
 @dataclass(frozen=True)
 class Commands:
+    """Builds ncu's command lines for a request, from what the checks found on this machine."""
+
     ncu: str
     request: Request
     needed_metrics: tuple[str, ...]  # What the summary needs of this chip, beyond NEEDED_SECTIONS.
@@ -31,15 +33,16 @@ class Commands:
 
     @property
     def attaches(self) -> bool:
+        """Whether one ncu launches the job, and another attaches to measure its window."""
         request = self.request
         wanted = not request.server and request.replay_mode == "kernel" and not request.from_start
         return self.can_attach and wanted
 
     def launch_count(self, selection: Selection) -> int:
-        return selection.launch_count or self.lower_cap or DEFAULT_LAUNCHES
+        return selection.launch_count or self.reduced_launch_count or DEFAULT_LAUNCHES
 
     @property
-    def lower_cap(self) -> int | None:
+    def reduced_launch_count(self) -> int | None:
         """The default count of launches, where each costs more than usual."""
         if self.request.source:
             return DEFAULT_LAUNCHES_WITH_SOURCE
@@ -58,22 +61,27 @@ class Commands:
         return [self.ncu, mode, *self._processes(), *self._measure(selection, report, log)]
 
     def _processes(self) -> list[str]:
-        name = self.request.process
-        return ["--target-processes=all"] + [f"--target-processes-filter={name}"] * (name is not None)
+        options = ["--target-processes=all"]
+        if self.request.process is not None:
+            options.append(f"--target-processes-filter={self.request.process}")
+        return options
 
     def _measure(self, selection: Selection, report: Path, log: Path) -> list[str]:
         request = self.request
-        sections = dict.fromkeys([*NEEDED_SECTIONS, *request.sections, *["SourceCounters"] * request.source])
+        sections = [*NEEDED_SECTIONS, *request.sections]
+        if request.source:
+            sections.append("SourceCounters")
         options = ["--clock-control=none"]
         if "range" not in request.replay_mode:  # There cuProfilerStart opens the range, and kernels can't be chosen.
-            options += [f"--profile-from-start={'on' if request.from_start else 'off'}"]
             options += [
+                f"--profile-from-start={'on' if request.from_start else 'off'}",
                 f"--kernel-name-base={request.name_base}",
                 f"--kernel-name={kernel_filter(selection.kernel, request.name_base)}",
             ]
         options += [f"--launch-skip={selection.launch_skip or 0}", f"--launch-count={self.launch_count(selection)}"]
-        options += [f"--set={request.section_set}"] * (request.section_set is not None)
-        options += [f"--section={name}" for name in sections]
+        if request.section_set is not None:
+            options.append(f"--set={request.section_set}")
+        options += [f"--section={name}" for name in dict.fromkeys(sections)]
         options += [f"--metrics={','.join(dict.fromkeys([*self.needed_metrics, *request.metrics]))}"]
         source = "yes" if request.source else "no"
         options += known_options(
@@ -88,7 +96,7 @@ class Commands:
 
 
 def kernel_filter(pattern: str | None, name_base: str) -> str:
-    """An NCCL kernel waits for the other ranks, so replaying one hangs the job.
+    """The value for --kernel-name. It leaves out NCCL's kernels, which wait for other ranks and so hang a replay.
 
     On demangled names, ncu 2025.3 can skip a kernel with a plain name, such as cuBLAS's. It appears to test the
     filter on the mangled name of the match before it too. No demangled name begins with _Z, so that is allowed.

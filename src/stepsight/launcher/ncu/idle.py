@@ -26,43 +26,45 @@ from stepsight.system import processes
 from stepsight.system.messages import warn
 
 _NO_LAUNCH = Selection(launch_skip=10**9)
-_MOST_TRIES = 3
-_LOOK_S = 0.1
+_MAX_ATTEMPTS = 3
+_POLL_INTERVAL_S = 0.1
 
 
 class IdleNcus:
-    """They are attached by a thread of its own, while the window's thread may use `making_way`."""
+    """The idle ncus of one run. A thread attaches them during `attaching`, and any thread may use `replacing`."""
 
     def __init__(self, commands: Commands, folder: Path) -> None:
-        self._commands, self._folder = replace(commands, request=Request()), folder
+        self._commands = replace(commands, request=Request())
+        self._folder = folder
         self._attached: dict[int, Measurement] = {}
-        self._settled: set[int] = set()  # Those that have the measuring ncu, or have been given up on.
+        self._skipped: set[int] = set()  # Processes that have the measuring ncu, or have been given up on.
         self._failures: Counter[int] = Counter()
         self._lock = threading.Lock()
 
     def attaching(self) -> AbstractContextManager[None]:
         """Look for waiting processes during the block."""
-        return processes.repeating(self._attach_to_waiting, _LOOK_S)
+        return processes.repeating(self._attach_to_waiting, _POLL_INTERVAL_S)
 
     def _attach_to_waiting(self) -> None:
         with self._lock:
-            for pid in _listening_for_ncu() - self._attached.keys() - self._settled:
+            for pid in _listening_for_ncu() - self._attached.keys() - self._skipped:
                 with suppress(psutil.Error):
-                    if psutil.Process() in (process := psutil.Process(pid)).parents():
+                    process = psutil.Process(pid)
+                    if psutil.Process() in process.parents():
                         self._attach(process)
 
     @contextmanager
-    def making_way(self, pid: int) -> Iterator[None]:
+    def replacing(self, pid: int) -> Iterator[None]:
         """End a process's idle ncu, so that the block can attach one that measures. If that fails, another follows."""
         with self._lock:
             if (idle := self._attached.pop(pid, None)) is not None:
-                idle.close(0)
+                idle.close(grace_s=0)
             yield
-            self._settled.add(pid)
+            self._skipped.add(pid)
 
     def close(self) -> None:
         for idle in list(self._attached.values()):
-            idle.close(0)
+            idle.close(grace_s=0)
 
     def _attach(self, process: psutil.Process) -> None:
         try:
@@ -72,8 +74,8 @@ class IdleNcus:
             self._attached[process.pid] = idle
         except (StepsightError, OSError) as error:
             self._failures[process.pid] += 1
-            if self._failures[process.pid] == _MOST_TRIES:
-                self._settled.add(process.pid)
+            if self._failures[process.pid] == _MAX_ATTEMPTS:
+                self._skipped.add(process.pid)
                 if process.is_running():
                     warn(f"process {process.pid} may be stuck waiting for ncu. If so, press Ctrl-C. {error}")
 

@@ -24,27 +24,34 @@ from stepsight.system.tools import error_sentence, tool_environment
 ATTACH_TIMEOUT_S = 20
 SILENCE_S = 600  # Far over the slowest launch, since a healthy ncu says nothing while it measures one.
 _SETTLE_S = 0.3
-_LOOK_S = 0.25
+_POLL_INTERVAL_S = 0.25
 _MEASURED = re.compile(r"(?m)^==PROF== Profiling .* \d+ pass(?:es)?$")
-_HALFWAY = re.compile(r"(?m)^==PROF== Profiling .*%\.*$")
+_MID_LAUNCH = re.compile(r"(?m)^==PROF== Profiling .*%\.*$")
 _FIRST_PASS = re.compile(r"(?m)^==PROF== Profiling .*replay pass 1$")
 
 
 class Measurement:
+    """One ncu that measures launches into `report`, with its log in `folder`.
+
+    It starts with `launch` or `attach`, gives its `outcome` once no more launches will come, and ends with `close`.
+    The window server's thread and the main thread make those calls one after the other. `show_progress` starts a
+    thread that follows the log, and kills an attached ncu that hangs.
+    """
+
     def __init__(self, commands: Commands, selection: Selection, report: Path, folder: Path) -> None:
         self.selection, self.report = selection, report
         self.process: subprocess.Popen[bytes] | None = None
-        self.most = commands.launch_count(selection)
+        self.launch_limit = commands.launch_count(selection)
         self._commands = commands
         self._log, self._output = folder / "ncu.log", folder / "ncu.out"
-        self._over = threading.Event()
-        self._ended_here = self._went_silent = False
+        self._stopping = threading.Event()
+        self._closed_by_launcher = self._hung = False
         self._follower: threading.Thread | None = None
 
     @property
-    def left_the_job(self) -> bool:
-        """Whether ncu ended without taking its leave."""
-        return self._went_silent or self._was_killed()
+    def was_lost(self) -> bool:
+        """Whether an attached ncu was killed or hung, and so never detached from the job."""
+        return self._hung or self._was_killed()
 
     def launch(self, arguments: list[str]) -> subprocess.Popen[bytes]:
         command = [*self._commands.launch_and_measure(self.selection, self.report, self._log), *arguments]
@@ -61,14 +68,13 @@ class Measurement:
             relay.close()
         if self.connected():
             return
-        why = (
-            f"It did not connect within {ATTACH_TIMEOUT_S} s."
-            if process.poll() is None
-            else error_sentence(self.output())
-        )
         if relay.unreachable:
             why = "The process has not started CUDA, or --target-processes-filter leaves it out."
-        processes.end_group(process, 0)
+        elif process.poll() is None:
+            why = f"It did not connect within {ATTACH_TIMEOUT_S} s."
+        else:
+            why = error_sentence(self.output())
+        processes.end_group(process, grace_s=0)
         raise StepsightError(log.explain(self.output()) or f"ncu could not attach to the job. {why}")
 
     def show_progress(self, when_full: Callable[[], None] | None = None) -> None:
@@ -77,14 +83,15 @@ class Measurement:
             self._follower.start()
 
     def launches(self) -> int:
-        return len((_FIRST_PASS if self._commands.request.reruns else _MEASURED).findall(self.output()))
+        """How many have been measured so far."""
+        pattern = _FIRST_PASS if self._commands.request.reruns else _MEASURED
+        return len(pattern.findall(self.output()))
 
     def is_full(self) -> bool:
-        return self.launches() >= self.most
+        return self.launches() >= self.launch_limit
 
-    def is_halfway(self) -> bool:
-        """Through measuring a launch."""
-        return _HALFWAY.search(self.output()) is not None
+    def is_mid_launch(self) -> bool:
+        return _MID_LAUNCH.search(self.output()) is not None
 
     def connected(self) -> bool:
         return "Connected to process" in self.output()
@@ -101,15 +108,16 @@ class Measurement:
 
     def outcome(self) -> tuple[list[str], bool]:
         """Call when no more launches will come. Gives notes, and whether every matching launch was measured."""
-        size = -1
-        while size != (size := self._report_size()):
+        previous_size, size = -1, self._report_size()
+        while size != previous_size:  # ncu may still be writing.
             time.sleep(_SETTLE_S)
+            previous_size, size = size, self._report_size()
         self._stop_progress()
         launches, failure = self.launches(), log.explain(self.output())
-        if self._went_silent:
+        if self._hung:
             failure = f"ncu measured nothing for {SILENCE_S} s, and was ended."
-        elif launches < self.most and self._was_killed():
-            failure = failure or f"ncu was killed {'while it measured' if launches else 'before it measured a launch'}."
+        elif not failure and launches < self.launch_limit and self._was_killed():
+            failure = "ncu was killed while it measured." if launches else "ncu was killed before it measured a launch."
         if not size or not launches:
             with suppress(OSError):
                 self.report.unlink()
@@ -117,19 +125,21 @@ class Measurement:
                 failure = f"ncu wrote no {self.report}. Is the disk full?"
             raise StepsightError(failure or log.NO_LAUNCHES)
         notes = [f"ncu did not finish: {failure}"] if failure else []
-        if launches >= self.most and self.selection.launch_count is None:
+        if launches >= self.launch_limit and self.selection.launch_count is None:
             notes.append(
-                f"The cap of {self.most} launches was hit, so later ones were not measured. Choose others with "
+                f"The cap of {self.launch_limit} launches was hit, so later ones were not measured. Choose others with "
                 "--launch-skip or --kernel, or raise --launch-count."
             )
-        elif launches < self.most and self.selection.launch_count is not None:
-            notes.append(f"Only {launches} of the {self.most} launches that were asked for were measured.")
-        return notes, launches < self.most and not failure and not self.selection.launch_skip
+        elif launches < self.launch_limit and self.selection.launch_count is not None:
+            notes.append(f"Only {launches} of the {self.launch_limit} launches that were asked for were measured.")
+        measured_all = launches < self.launch_limit and not failure and not self.selection.launch_skip
+        return notes, measured_all
 
-    def close(self, patience_s: float) -> None:
+    def close(self, grace_s: float) -> None:
         if self.process is not None:
-            self._ended_here |= self.process.poll() is None
-            processes.end_group(self.process, patience_s)
+            if self.process.poll() is None:
+                self._closed_by_launcher = True
+            processes.end_group(self.process, grace_s)
         self._stop_progress()
 
     def _report_size(self) -> int:
@@ -137,32 +147,35 @@ class Measurement:
 
     def _was_killed(self) -> bool:
         """The shell script around ncu gives a signal as a status over 128. One that launched gives the job's."""
-        if self.process is None or self._ended_here or not self._commands.attaches:
+        if self.process is None or self._closed_by_launcher or not self._commands.attaches:
             return False
-        return not 0 <= (self.process.poll() or 0) <= 128
+        status = self.process.poll()
+        return status is not None and (status < 0 or status > 128)
 
     def _end_silent_ncu(self) -> bool:
-        """The job's launches wait for it. One that launched the job is left to `NcuMonitor`."""
+        """Kill it, since the job's launches wait for it. One that launched the job is left to `NcuMonitor`."""
         if self._commands.attaches and self.process is not None and self.process.poll() is None:
-            self._went_silent = True
-            processes.end_group(self.process, 0)
-        return self._went_silent
+            self._hung = True
+            processes.end_group(self.process, grace_s=0)
+        return self._hung
 
     def _stop_progress(self) -> None:
-        self._over.set()
+        self._stopping.set()
         if self._follower is not None:
             self._follower.join()
 
     def _follow(self, when_full: Callable[[], None] | None) -> None:
         with Progress("ncu has measured", redraw=False) as progress:
-            launches, over, silent_s = 0, False, 0.0  # Not by the clock, which runs on while a job is suspended.
-            while launches < self.most and not over:
-                over = self._over.wait(_LOOK_S)
+            launches = 0
+            silent_s = 0.0  # Counted in polls, since the clock runs on while a job is suspended.
+            stopping = False
+            while launches < self.launch_limit and not stopping:
+                stopping = self._stopping.wait(_POLL_INTERVAL_S)
                 before, launches = launches, self.launches()
                 if launches:
-                    progress.update(launches, self.most)
-                silent_s = 0 if launches > before else silent_s + _LOOK_S
+                    progress.update(launches, self.launch_limit)
+                silent_s = 0 if launches > before else silent_s + _POLL_INTERVAL_S
                 if silent_s > SILENCE_S and self._end_silent_ncu():
                     return
-        if when_full is not None and not over:
+        if when_full is not None and not stopping:
             when_full()

@@ -77,7 +77,7 @@ class NcuMonitor:
 
     def _job_is_waiting(self) -> bool:
         direct = self._direct
-        if direct is not None and (direct.is_halfway() or (self._windows.is_open and not direct.is_full())):
+        if direct is not None and (direct.is_mid_launch() or (self._windows.is_open and not direct.is_full())):
             return True
         return self._pipes is not None and any(map(_has_unread_data, self._pipes.glob("*-ownerReadingStream")))
 

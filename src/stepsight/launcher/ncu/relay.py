@@ -16,6 +16,8 @@ _CHUNK = 2**20
 
 
 class Relay:
+    """Forwards connections from `port`, on threads of its own. `unreachable` is set if the process isn't listening."""
+
     def __init__(self, pid: int) -> None:
         self.unreachable = False
         self._address = f"\0nv_target_process_{pid}"
@@ -33,9 +35,9 @@ class Relay:
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._join, args=(self._server.accept()[0],), daemon=True).start()
+                threading.Thread(target=self._forward, args=(self._server.accept()[0],), daemon=True).start()
 
-    def _join(self, ncu: socket.socket) -> None:
+    def _forward(self, ncu: socket.socket) -> None:
         with ncu, socket.socket(socket.AF_UNIX) as job:
             try:
                 ncu.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -16,7 +16,7 @@ from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.launcher.job import NO_WINDOW, Job
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.request import Request
-from stepsight.launcher.ncu.run import Ran, run_under_ncu
+from stepsight.launcher.ncu.run import NcuRun, run_under_ncu
 from stepsight.launcher.ncu.scan import marks_steps, serves
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, show
 from stepsight.session.window import new_folder
@@ -27,8 +27,8 @@ from stepsight.system.polling import wait_until
 from stepsight.trackers.wandb.handover import Handover
 
 
-def settle_start(request: Request, job: Job) -> Request:
-    """Whether a window will come has to be known before the job starts, and so has whether it is a server."""
+def resolve_request(request: Request, job: Job) -> Request:
+    """Fill in `server` and `from_start` from the command's scripts. ncu needs both before the job starts."""
     if request.server is None:
         request = replace(request, server=serves(job.program, job.command))
     if request.from_start is not None:
@@ -38,28 +38,31 @@ def settle_start(request: Request, job: Job) -> Request:
 
 
 def measure_job(request: Request, job: Job) -> int:
-    commands = prepare(request := settle_start(request, job))
+    """Run the job under ncu, see that its capture is summarized, and return the exit code."""
+    request = resolve_request(request, job)
+    commands = prepare(request)
     _announce(request, job)
-    handover, code = Handover(Path(job.folder)), 1
+    handover = Handover(Path(job.folder))
+    code = 1
     if request.reruns:
         job = job.with_launch(replace(job.launch, launcher_reports=True))
         if job.shares_this_python() and not request.from_start:
             handover.serve()
     try:
-        ran = run_under_ncu(commands, job)
-        code = ran.ending.code
+        run = run_under_ncu(commands, job)
+        code = run.ending.code
         with suppress(KeyboardInterrupt), Warner(job_goes_on=False).attempt("summarize the capture"):
-            if ran.aborted_with_nothing:
-                _discard(ran)
+            if run.aborted_with_nothing:
+                _discard(run)
             elif request.from_start:
-                _report(ran, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
-            elif ran.steps is None:
-                if not ran.window_closed:  # Or else the job has said why.
+                _report(run, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
+            elif run.steps is None:
+                if not run.window_closed:  # Or else the job has said why.
                     warn(f"{NO_WINDOW} To measure from the program's start, add --from-start.")
             elif request.reruns:
-                _report(ran, handover, under=ran.out_dir)
-            elif _left_unfinished(ran):
-                _report(ran, handover)
+                _report(run, handover, under=run.out_dir)
+            elif _left_unfinished(run):
+                _report(run, handover)
         return code
     finally:
         handover.close(code)
@@ -78,45 +81,47 @@ def _announce(request: Request, job: Job) -> None:
     warn(f"the whole job is slower under ncu, and each measured launch {cost}.{offer}")
 
 
-def _discard(ran: Ran) -> None:
+def _discard(run: NcuRun) -> None:
     """Remove a report with no launch in it, and the window's folder if that leaves it empty."""
-    if ran.measurement is not None:
-        ran.measurement.report.unlink(missing_ok=True)
-    if ran.out_dir is not None:
-        remove_if_empty(ran.out_dir)
+    if run.measurement is not None:
+        run.measurement.report.unlink(missing_ok=True)
+    if run.out_dir is not None:
+        remove_if_empty(run.out_dir)
 
 
-def _left_unfinished(ran: Ran) -> bool:
-    assert ran.out_dir is not None
-    report = ran.out_dir / REPORT_FILE
+def _left_unfinished(run: NcuRun) -> bool:
+    """Wait for the job's analysis process, and say whether the window is still the launcher's to summarize."""
+    assert run.out_dir is not None
+    report = run.out_dir / REPORT_FILE
     wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
-    if (ran.out_dir / SUMMARY_FILE).exists():
+    if (run.out_dir / SUMMARY_FILE).exists():
         return False
-    return ran.ending.aborted_because is not None or not ran.window_closed
+    return run.ending.aborted_because is not None or not run.window_closed
 
 
-def _report(ran: Ran, handover: Handover, under: Path | None = None) -> None:
-    """Into a new folder under `under`, or else into the window's own."""
-    assert ran.measurement is not None
-    notes, _ = ran.measurement.outcome()
-    if ran.ending.aborted_because:
-        notes.insert(0, f"The job was ended early: {ran.ending.aborted_because}")
-    elif ran.ending.interrupted or (ran.steps is not None and not ran.window_closed):
+def _report(run: NcuRun, handover: Handover, under: Path | None = None) -> None:
+    """Save, show and log the summary: in a new folder under `under`, or else in the window's own."""
+    assert run.measurement is not None
+    notes, _ = run.measurement.outcome()
+    if run.ending.aborted_because:
+        notes.insert(0, f"The job was ended early: {run.ending.aborted_because}")
+    elif run.ending.interrupted or (run.steps is not None and not run.window_closed):
         notes.append(
             "The capture was interrupted: the job ended while ncu was measuring, so later launches are missing. "
             "Let it run on, or shorten the capture with --launch-count or --kernel."
         )
-    steps = ran.steps or {}
+    steps = run.steps or {}
     name = f"step{steps['first']:06}" if steps else "ncu"
-    written = ran.measurement.report
+    written = run.measurement.report
     copy = partial(shutil.copyfile, written)
     with saving_elsewhere_on_failure(REPORT_FILE, copy, written.parent):
-        folder = ran.out_dir if under is None else new_folder(under, steps.get("stage"), name)
+        folder = run.out_dir if under is None else new_folder(under, steps.get("stage"), name)
         assert folder is not None
-        if written != (report := folder / REPORT_FILE):
+        report = folder / REPORT_FILE
+        if written != report:
             write_atomically(report, copy)
     summary = summarize(report)
-    summary.notes[:0] = notes
+    summary.notes = notes + summary.notes
     if steps:
         add_steps(summary, steps)
     try:

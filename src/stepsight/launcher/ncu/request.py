@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Request:
+    """The ncu flags of `stepsight run`. docs/ncu.md describes each."""
+
     sections: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
     section_set: str | None = None

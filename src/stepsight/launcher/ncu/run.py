@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 import socket
-import subprocess
-from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,15 +37,17 @@ from stepsight.system.tools import error_sentence, tool_environment
 _START_TIMEOUT_S = 60
 _REPORT_TIMEOUT_S = 600  # Where ncu runs the job again and again, it builds the report only afterwards.
 _END_WAIT_S = 15
-_MANY_RANKS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|mpirun|mpiexec|srun")
+_RANK_LAUNCHERS = re.compile(r"torchrun|torch\.distributed\.(run|launch)|accelerate|deepspeed|mpirun|mpiexec|srun")
 
 
 @dataclass
-class Ran:
+class NcuRun:
+    """What a job under ncu left behind."""
+
     ending: Ending
     measurement: Measurement | None
     steps: dict[str, Any] | None  # Those of the window, if one opened.
-    out_dir: Path | None
+    out_dir: Path | None  # The window's folder, or its parent where the job makes none.
     window_closed: bool
 
     @property
@@ -62,76 +62,69 @@ def selection_of(job: Job) -> Selection:
 
 
 def from_start_options(commands: Commands, job: Job) -> list[str]:
-    """With no window to pick rank zero, its GPU does."""
-    many = commands.request.from_start and any(_MANY_RANKS.fullmatch(Path(word).name) for word in job.command)
+    """With no window to pick rank zero, a job of several ranks is measured on its first GPU alone."""
+    many = commands.request.from_start and any(_RANK_LAUNCHERS.fullmatch(Path(word).name) for word in job.command)
     return ["--devices=0"] if many else []
 
 
-def run_under_ncu(commands: Commands, job: Job) -> Ran:
-    folder, name = Path(job.folder), f"stepsight-{secrets.token_hex(8)}"
-    output = folder / "launch.out"
-    direct = None if commands.attaches else Measurement(commands, selection_of(job), folder / REPORT_FILE, folder)
+def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
+    """Run the job, once for each pass in the replay modes that need it, and end every ncu."""
+    folder = Path(job.folder)
+    name = f"stepsight-{secrets.token_hex(8)}"
+    address, launch_log = f"{name}-window", folder / "launch.out"
+    direct = None  # The measurement, where the ncu that launches the job makes it too.
+    if not commands.attaches:
+        direct = Measurement(commands, selection_of(job), report=folder / REPORT_FILE, folder=folder)
     if not commands.request.from_start:
-        job = job.with_launch(replace(job.launch, ncu_socket=f"{name}-window", ncu_attaches=commands.attaches))
+        job = job.with_launch(replace(job.launch, ncu_socket=address, ncu_attaches=commands.attaches))
     idle = IdleNcus(commands, folder)
     with ExitStack() as cleanup:
         server = cleanup.enter_context(listen(name))
-        windows = cleanup.enter_context(closing(WindowServer(f"{name}-window", commands, folder, direct, idle)))
+        windows = WindowServer(address, commands, folder=folder, measurement=direct, idle=idle)
+        cleanup.callback(windows.close)
         windows.job_reports = not job.launch.launcher_reports
         if direct is None:
-            ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), output)
+            ncu = start_tool([*commands.launch(), *supervisor_command(name)], tool_environment(), launch_log)
         else:
             ncu = direct.launch([*from_start_options(commands, job), *supervisor_command(name)])
-            stops = commands.request.from_start and not commands.request.reruns
-            direct.show_progress(when_full=job.launch.replies.ask_for_sigterm if stops else None)
+            ends_when_full = commands.request.from_start and not commands.request.reruns
+            direct.show_progress(when_full=job.launch.replies.ask_for_sigterm if ends_when_full else None)
 
-        def run_once(link: socket.socket, job: Job) -> Ending:
+        def run_pass(link: socket.socket, job: Job) -> Ending:
             job.launch.replies.forget_ending()
             monitor = NcuMonitor(supervisor=peer_pid(link), session=ncu.pid, windows=windows, direct=direct)
             cleanup.callback(monitor.remove_pipes)
-            overrides = LOCAL_SOCKET if commands.attaches else {}
+            given, overrides = tool_environment(), LOCAL_SOCKET if commands.attaches else {}
             with link:
-                given = tool_environment()
                 ending = run_job(
                     link, job, tool="ncu", given_to_tool=given, overrides=overrides, check_tool=monitor.check
                 )
                 release(link)
             return ending
 
-        patience_s = 0
+        grace_s = 0
         try:
             if (link := await_supervisor(server, ncu, _START_TIMEOUT_S)) is None:
-                said = direct.output() if direct else output.read_text(errors="replace")
-                raise NotLaunched(log.explain(said) or f"ncu could not launch the job: {error_sentence(said)}")
+                output = direct.output() if direct else launch_log.read_text(errors="replace")
+                raise NotLaunched(log.explain(output) or f"ncu could not launch the job: {error_sentence(output)}")
             with idle.attaching() if commands.attaches else nullcontext():
-                ending = run_once(link, job)
-            if commands.request.reruns:
-                ending = _run_again(server, ncu, job.repeated(), run_once, windows, ending)
-            patience_s = _END_WAIT_S
+                ending = run_pass(link, job)
+            if commands.request.reruns:  # ncu launches a new supervisor for each pass.
+                passes = 1
+                while ending == Ending(0) and (link := await_supervisor(server, ncu, _REPORT_TIMEOUT_S)):
+                    passes += 1
+                    say(f"ncu runs the command again, for pass {passes}.")
+                    windows.allow_another_window()
+                    ending = run_pass(link, job.repeated())
+                if ending != Ending(0):
+                    processes.end_group(ncu, grace_s=0)
+            grace_s = _END_WAIT_S
         finally:
-            processes.end_group(ncu, patience_s)
+            processes.end_group(ncu, grace_s)
             if windows.measurement is not None:
-                windows.measurement.close(patience_s)
+                windows.measurement.close(grace_s)
             idle.close()
             processes.reap()
-    return Ran(ending, windows.measurement, windows.steps, windows.out_dir, windows.closed)
-
-
-def _run_again(
-    server: socket.socket,
-    ncu: subprocess.Popen[bytes],
-    job: Job,
-    run_once: Callable[[socket.socket, Job], Ending],
-    windows: WindowServer,
-    last: Ending,
-) -> Ending:
-    """ncu launches a new supervisor for each pass."""
-    passes = 1
-    while last == Ending(0) and (link := await_supervisor(server, ncu, _REPORT_TIMEOUT_S)):
-        passes += 1
-        say(f"ncu runs the command again, for pass {passes}.")
-        windows.allow_another_window()
-        last = run_once(link, job)
-    if last != Ending(0):
-        processes.end_group(ncu, 0)
-    return last
+    return NcuRun(
+        ending, windows.measurement, steps=windows.steps, out_dir=windows.out_dir, window_closed=windows.closed
+    )

@@ -24,17 +24,18 @@ def marks_steps(program: str, command: list[str]) -> bool:
 
 
 def serves(program: str, command: list[str]) -> bool:
+    """Whether the command uses `stepsight.profiled`."""
     return any(_has_marker(modules) and _PROFILED.search(text) for text, modules in _sources(program, command))
 
 
 def _sources(program: str, command: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """The text of each, and the modules that it imports."""
+    """Yield the text of each script or module that the command leads to, with the modules that it imports."""
     inline = list(_imports("\n".join(command)))  # python -c
     yield "\n".join(command), inline
     entries = [Path(program), *_files_named(command)]
     roots = [Path.cwd(), *(file.absolute().parent for file in entries)]
     inline = [module for module in inline if not _has_marker([module])]
-    given = [file for module in inline for file in _module_files(module, Path("-c"), roots, False)]
+    given = [file for module in inline for file in _module_files(module, Path("-c"), roots, installed=False)]
     # The project's own files go first, so that a launcher such as torchrun can't use up the limit.
     waiting, seen = deque(sorted([*entries, *given], key=_is_library)), set[Path]()
     while waiting and len(seen) < MAX_FILES:
@@ -42,17 +43,21 @@ def _sources(program: str, command: list[str]) -> Iterator[tuple[str, list[str]]
             continue
         seen.add(file)
         text = _text(file)
-        yield text, (modules := list(_imports(text)))
+        modules = list(_imports(text))
+        yield text, modules
         modules = [module for module in modules if not _has_marker([module])]
         # An installed program is followed into its own package, but no further into libraries.
         is_program = file.suffix != ".py"
-        found = [each for module in modules for each in _module_files(module, file, roots, is_program)]
+        found = [each for module in modules for each in _module_files(module, file, roots, installed=is_program)]
         if is_program:
             scripts = [each for line in text.splitlines() for each in _files_named(_words(line))]
             roots += [each.absolute().parent for each in scripts]
             found += scripts
         for each in found:
-            (waiting.append if _is_library(each) else waiting.appendleft)(each)
+            if _is_library(each):
+                waiting.append(each)
+            else:
+                waiting.appendleft(each)
 
 
 def _has_marker(modules: list[str]) -> bool:
@@ -103,9 +108,11 @@ def _imports(text: str) -> Iterator[str]:
 
 
 def _module_files(module: str, importer: Path, roots: list[Path], installed: bool) -> Iterator[Path]:
+    """The files that importing a module runs. Installed libraries count only with `installed`, or from within."""
     parts = module.lstrip(".").split(".")
     if module.startswith("."):
-        roots = list(importer.parents)[len(module) - len(module.lstrip(".")) - 1 :][:1]
+        dots = len(module) - len(module.lstrip("."))
+        roots = list(importer.parents)[dots - 1 : dots]
     else:
         with suppress(ImportError, ValueError):
             spec = find_spec(parts[0])

@@ -1,4 +1,7 @@
-"""Launches one empty kernel, once ncu has had its chance to attach. It runs as a bare script, and needs no torch."""
+"""Launches one empty kernel, once ncu has had its chance to attach. It needs no torch.
+
+As a bare script, it imports nothing of stepsight, and so has a polling loop of its own.
+"""
 
 from __future__ import annotations
 

@@ -20,10 +20,17 @@ from stepsight.system.messages import log_failure, warn
 
 
 class WindowServer:
-    """`measurement` is given where ncu launched the job with its choice of launches, and is made here otherwise."""
+    """Answers the job's "start" and "stop" on a thread of its own. Other threads may read its attributes.
+
+    A run has one window. `is_open` holds while it is measured, and `closed` once it has ended or been refused.
+
+    Attributes:
+        measurement: Given where the launching ncu measures too. Otherwise it is attached when the window opens.
+        job_reports: Whether the job makes the summary. If not, the launcher does, after the job.
+    """
 
     def __init__(
-        self, address: str, commands: Commands, folder: Path, measurement: Measurement | None, idle: IdleNcus
+        self, address: str, commands: Commands, *, folder: Path, measurement: Measurement | None, idle: IdleNcus
     ) -> None:
         self.measurement, self._idle = measurement, idle
         self.steps: dict[str, Any] | None = None  # Set once a window has opened.
@@ -48,7 +55,7 @@ class WindowServer:
                     with suppress(OSError), link, link.makefile("rb") as questions:
                         link.settimeout(ANSWER_TIMEOUT_S)
                         answer = self._answer(questions.readline())
-                        answer["ncu_left"] = self.measurement is not None and self.measurement.left_the_job
+                        answer["ncu_lost"] = self.measurement is not None and self.measurement.was_lost
                         link.sendall(json.dumps(answer).encode() + b"\n")
 
     def _answer(self, line: bytes) -> dict[str, Any]:
@@ -66,12 +73,13 @@ class WindowServer:
         if "range" in self._commands.request.replay_mode and question["world_size"] > 1:
             self.closed = True
             raise StepsightError("replaying a range would hang in its collectives. Use --replay-mode kernel.")
-        selection, self.out_dir = Selection(**question["selection"]), Path(question["folder"])
+        selection = Selection(**question["selection"])
+        self.out_dir = Path(question["folder"])
         if self._commands.attaches:
             report = (self.out_dir if self.job_reports else self._folder) / REPORT_FILE
             self.measurement = Measurement(self._commands, selection, report, self._folder)
             try:
-                with self._idle.making_way(question["pid"]):
+                with self._idle.replacing(question["pid"]):
                     self.measurement.attach(question["pid"])
             except StepsightError:
                 self.closed = True
@@ -83,14 +91,16 @@ class WindowServer:
                 "here ncu has to know its launches before the job starts, so the script's own choice is not "
                 f"used. Give it to `stepsight run`: {' '.join(flags)}"
             )
-        self.steps, self.is_open = question["steps"], True
+        self.steps = question["steps"]
+        self.is_open = True
         self.measurement.show_progress()
         return {}
 
     def _stop(self) -> dict[str, Any]:
         assert self.measurement is not None
         assert self.out_dir is not None
-        self.closed, self.is_open = True, False
+        self.closed = True
+        self.is_open = False
         if not self.job_reports:
             return {}
         notes, whole = self.measurement.outcome()

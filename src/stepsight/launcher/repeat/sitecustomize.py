@@ -14,6 +14,8 @@ from typing import Any
 
 
 class _DisableWandb:
+    """An import hook that makes `wandb.init` always use mode="disabled"."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "wandb":
             return None
@@ -33,7 +35,7 @@ def _load(execute: Any, module: Any) -> None:
         module.init = functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
 
-def _run_the_one_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [folder for folder in sys.path if os.path.abspath(folder) != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
@@ -43,4 +45,4 @@ def _run_the_one_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _DisableWandb())
-    _run_the_one_this_hides()
+    _run_shadowed_sitecustomize()

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 Bytes = bytes | bytearray | memoryview
 
-_FIXED_SIZES = {1: 8, 5: 4}
+_VARINT, _DELIMITED = 0, 2  # Wire types.
+_FIXED_SIZES = {1: 8, 5: 4}  # The other wire types, and their bytes.
 
 
 def read_varint(data: Bytes, at: int) -> tuple[int, int]:
@@ -19,7 +20,9 @@ def read_varint(data: Bytes, at: int) -> tuple[int, int]:
 
 
 def varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def read_delimited(data: memoryview, at: int) -> tuple[memoryview, int]:
@@ -35,13 +38,17 @@ def fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
     value: int | memoryview
     while at < len(message):
         key, at = read_varint(message, at)
-        if key & 7 in _FIXED_SIZES:
-            at += _FIXED_SIZES[key & 7]
+        number, wire_type = key >> 3, key & 7
+        if wire_type in _FIXED_SIZES:
+            at += _FIXED_SIZES[wire_type]
             continue
-        if key & 7 not in (0, 2):
+        if wire_type == _VARINT:
+            value, at = read_varint(message, at)
+        elif wire_type == _DELIMITED:
+            value, at = read_delimited(message, at)
+        else:
             raise ValueError("not a protobuf message")
-        value, at = read_delimited(message, at) if key & 7 else read_varint(message, at)
-        yield key >> 3, value
+        yield number, value
 
 
 def parts(message: memoryview, number: int) -> list[memoryview]:
@@ -54,9 +61,10 @@ def numbers(message: memoryview, number: int) -> list[int]:
 
 def message(*values: int | bytes) -> bytes:
     """A message whose fields are numbered from 1."""
-    return b"".join(
-        varint(key << 3) + varint(value)
-        if isinstance(value, int)
-        else varint(key << 3 | 2) + varint(len(value)) + value
-        for key, value in enumerate(values, 1)
-    )
+    encoded = b""
+    for number, value in enumerate(values, 1):
+        if isinstance(value, int):
+            encoded += varint(number << 3 | _VARINT) + varint(value)
+        else:
+            encoded += varint(number << 3 | _DELIMITED) + varint(len(value)) + value
+    return encoded

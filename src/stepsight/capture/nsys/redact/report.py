@@ -37,7 +37,8 @@ def _rewrite(file: memoryview, canary: bytes) -> bytes:
     sections, first = {}, len(file)
     for entry in parts(file[int.from_bytes(file[-16:-8], "little") : -16], 1):
         (name,), (offset,), (size,) = parts(entry, 1), numbers(entry, 2), numbers(entry, 3)
-        sections[bytes(name)], first = file[offset : offset + size], min(first, offset)
+        sections[bytes(name)] = file[offset : offset + size]
+        first = min(first, offset)
     events = sections[_EVENTS]
     (strings_at,) = numbers(sections[_OFFSETS], 2)
     if events[:8] != _TAG or sections[_OFFSETS] != protobuf.message(b"lz4", strings_at):
@@ -56,7 +57,8 @@ def _rewrite(file: memoryview, canary: bytes) -> bytes:
 
 
 def _redact_events(data: memoryview, strings_at: int, canary: bytes) -> tuple[bytes, bytes]:
-    at = read_delimited(data, read_delimited(data, 0)[1])[1]
+    _, at = read_delimited(data, 0)
+    _, at = read_delimited(data, at)
     kept, environments = [bytes(data[:at])], set()
     while at < strings_at:
         plain, message, at = _unpack(data, at)
