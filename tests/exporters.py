@@ -10,6 +10,7 @@ PUBLIC = ROOT.parent / "shared" / "public" / "dcgm"
 # Written in the exporter's format for the fields of our counters file. Its values are made up.
 OWN_PAGE = DATA / "dcgm-two-gpus.txt"
 FIRST_UUID = "GPU-11111111-1111-1111-1111-111111111111"
+TENSOR, SM = "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "DCGM_FI_PROF_SM_ACTIVE"
 
 
 @contextmanager
@@ -42,3 +43,7 @@ def reply(request, body=b"", status=200, **headers):
 
 def exporter(page=OWN_PAGE):
     return serving(lambda request: reply(request, page.read_bytes(), 200 if request.path == "/metrics" else 404))
+
+
+def faults(report):
+    return [(problem.line, problem.message) for problem in report.problems if problem.severity == "fault"]

@@ -4,12 +4,17 @@ import itertools
 import json
 from pathlib import Path
 
+import pytest
+
 from stepsight import markers, summarize
 
 _ids = itertools.count(1)
 GEMM = "ampere_bf16_s16816gemm_bf16_128x128_ldg8_f2f_tn"
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 FILL = "void at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>>(int)"
+SGEMM = "ampere_sgemm_128x64_tn"
+ALIGN1 = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_nn_align1>(T1::Params)"
+READ, PAGEABLE = "DtoH (Device -> Pinned)", "HtoD (Pageable -> Device)"
 
 
 def event(cat, name, start, end, **args):
@@ -73,3 +78,23 @@ def ranks_in_lock_step(size, work, wire=1, first=0, count=5, late=None, name="jo
     for rank, file in enumerate(files):
         file.write_text(json.dumps({"traceEvents": events[rank] + own(markers.WINDOW_END, end + 1e3 * rank)}))
     return files
+
+
+def gains(summary):
+    return {each.id: pytest.approx(summary.per_step(each.lost_ms), abs=0.05) for each in summary.findings}
+
+
+def slow_loader(slow):
+    return lambda rank, step: (30 * (rank == slow), 60)
+
+
+def even(rank, step):
+    return 0, 60
+
+
+def steps(length, body, count=4, baseline_ms=None, **options):
+    """`body` gives a step's events from its start time."""
+    groups = [own(markers.window_mark(baseline_ms=baseline_ms), -1)]
+    for number in range(count):
+        groups += [own("step", number * length, (number + 1) * length, number), *body(number * length)]
+    return analyse(*groups, **options)

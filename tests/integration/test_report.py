@@ -6,13 +6,14 @@ import re
 import pytest
 from browser import chromium, opened
 from msgspec.structs import replace
+from summaries import OPAQUE, SLOW, two_steps
 from support import DATA
-from traces import GEMM, analyse, kernel, own
+from traces import analyse, kernel, own
 
 from stepsight import summarize
 from stepsight.report.view import verdict
 from stepsight.summary import Advice, Finding, Ncu, Phase, SourceLine
-from stepsight.summary.ranks import Rank, Ranks
+from stepsight.summary.ranks import Ranks
 from stepsight.summary.timeline import Label, Lane
 
 MARKUP = """x</script><img src=x onerror="alert('1')"><!-- {{7*7}} &amp;"""
@@ -29,31 +30,6 @@ def real():
     return summarize(DATA / "gpt-bf16.sqlite.xz", DATA / "gpt-bf16-sections.ncu-rep.xz")
 
 
-def two_steps(busy_ms=10):
-    steps = [own("step", at, at + 10, at // 10) + kernel(at, at, at + busy_ms, GEMM) for at in (0, 10)]
-    return analyse(*steps)
-
-
-SLOW = Finding("input-stall", 6, "It waits.", "Set `num_workers=8`.", "The GPU waits for data", 30)
-OPAQUE = Finding("opaque-graphs", 0, "They hide.", "Trace nodes.", "CUDA graphs hide their kernels")
-
-
-@pytest.mark.parametrize(
-    ("findings", "busy_ms", "words"),
-    [
-        ([SLOW, OPAQUE], 7, "The GPU waits for data: a fix could win back about 3.00 ms per step, 30% of the step."),
-        ([], 10, "looks healthy: the GPU is busy 100%"),
-        ([], 2, "busy only 20%"),
-        ([OPAQUE], 10, "not known to be healthy"),
-        (None, 10, "summarize its capture again"),
-    ],
-)
-def test_the_verdict_says_what_is_known(findings, busy_ms, words):
-    summary = two_steps(busy_ms)
-    summary.findings = findings
-    assert words in verdict(summary)
-
-
 def test_what_was_not_measured_is_not_called_healthy():
     host_only, ncu_only = analyse(own("step", 0, 1, 0)), summarize(DATA / "duration-only.ncu-rep.xz")
     assert "no GPU activity was recorded" in verdict(replace(host_only, findings=[]))
@@ -68,14 +44,6 @@ def test_the_terminal_tells_the_story_on_one_screen(real):
     story = ["could win back about 1.50 ms", "Fix: Set `num_workers=8`", "step time", "30% idle", "forward", "nvjet"]
     assert sorted(story, key=text.index) == story
     assert "  2. CUDA graphs hide their kernels" in lines
-
-
-def test_the_straggler_and_missing_ranks_are_named_among_many():
-    rows = [Rank(n, 10, 9 if n == 700 else 4, 6, 0.5 if n == 700 else 5.5, 90) for n in range(1000)]
-    summary = replace(two_steps(), ranks=Ranks(1002, rows, 700, [1000, 1001]))
-    for text in (repr(summary), summary.to_html()):
-        assert re.search(r"rank 700 \(straggler\).*?10.00 ms.*?9.00 ms.*?0.50 ms", text, re.DOTALL)
-        assert "no window came from ranks 1000, 1001" in text
 
 
 def test_the_page_stays_under_2_mb_whatever_it_is_given(real):

@@ -2,37 +2,18 @@
 
 import functools
 import itertools
-import json
 import shutil
-from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
-from support import DATA, PUBLIC, PYTHON, STEPSIGHT, needs_public_files, run, script
+from summaries import changed, recorded, stored, timed
+from support import DATA
 from traces import GEMM, analyse, kernel, own, span
 
-from stepsight import StepsightError, Summary, compare, markers, summarize
-from stepsight.analysis.noise import Estimate, Sampling, critical_t, judge, median_error_pct
-from stepsight.summary import Finding, Kernel, Source, Steps
-from stepsight.summary.spread import Spread, kernel_key
-
-
-@functools.cache
-def _summary(name):
-    (file,) = DATA.glob(f"{name}.[xg]z")
-    return summarize(file).to_json()
-
-
-def recorded(name):
-    """A fresh copy, for the test to edit."""
-    return msgspec.json.decode(_summary(name if "." in name else f"gpt-{name}.sqlite"), type=Summary)
-
-
-def stored(summary, name):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(summary.to_json())
-    return name
+from stepsight import StepsightError, compare, markers, summarize
+from stepsight.analysis.noise import Estimate, critical_t, judge, median_error_pct
+from stepsight.summary import Finding
 
 
 def scaled(summary, factor):
@@ -52,22 +33,6 @@ def steps_of(times, inside=lambda number, start, end: []):
     )
 
 
-def timed(mean_ms, baseline_ms, tool="torch"):
-    steps = Steps(0, 5, mean_ms, baseline_ms, 100 * (mean_ms / baseline_ms - 1))
-    return Summary(source=Source(tool, "file"), window_ms=5 * mean_ms, steps=steps, phases={})
-
-
-def changed(comparison):
-    return {row.name: row for row in comparison.kernels if row.time.verdict != "same"}
-
-
-@pytest.mark.parametrize("name", ["bf16", "fp32", "pageable", "slowdata", "graph-opaque"])
-def test_steps_add_up_to_the_window(name):
-    summary = recorded(name)
-    assert sum(summary.spread.step_ms) == pytest.approx(summary.window_ms)
-    assert summary.spread.step_ms == pytest.approx([summary.steps.mean_ms] * 4, rel=0.1)
-
-
 def test_steps_follow_a_gpu_that_lags_by_several():
     summary = steps_of([1] * 5, lambda number, start, end: kernel(start, 10 * number, 10 * number + 10))
     assert (summary.spread.step_ms, summary.spread.step_error_pct) == ([10] * 5, 0)
@@ -82,20 +47,6 @@ def test_a_step_of_several_processes_ends_with_the_last():
     other = [each | {"pid": 2} for start, end in ((0, 12), (12, 19), (19, 33)) for each in span("step", start, end)]
     summary = analyse(span("step", 0, 10), span("step", 10, 20), span("step", 20, 30), other)
     assert sum(summary.spread.step_ms) == summary.window_ms == 33
-
-
-def test_steps_add_up_however_they_overlap():
-    random = np.random.default_rng(0)
-
-    def times(count):
-        return sorted(random.integers(0, 30, count).tolist())
-
-    for _ in range(25):
-        groups = [span(name, *times(2)) for name in ["step"] * 6 + ["optimizer", "forward"]]
-        groups += [kernel(*times(3)) for _ in range(8)]
-        owners = random.integers(1, 3, len(groups)).tolist()
-        summary = analyse(*([each | {"pid": pid} for each in group] for group, pid in zip(groups, owners, strict=True)))
-        assert sum(summary.spread.step_ms) == pytest.approx(summary.window_ms)
 
 
 def test_a_phase_has_the_error_of_its_own_times():
@@ -142,22 +93,6 @@ def test_t_matches_the_tables(freedom, tails, table):
     assert critical_t(freedom, tails) == pytest.approx(table, rel=1e-3)
 
 
-@pytest.mark.parametrize("counts", [(2, 2), (4, 4), (3, 20), (5, 400)])
-def test_false_alarms_are_rare_and_real_changes_are_found(counts):
-    random = np.random.default_rng(0)
-
-    def estimate(count, mean):
-        sampling, times = Sampling(np.zeros(count, int)), mean * random.lognormal(0, 0.1, count)
-        return Estimate(times.mean(), sampling.error_pct(times), sampling.freedom)
-
-    def rate(after):
-        found = (judge(estimate(counts[0], 10), estimate(counts[1], after), drift_pct=0) for _ in range(1000))
-        return np.mean([change.verdict != "same" for change in found])
-
-    assert rate(10) < 0.075
-    assert rate(40) > 0.8 or counts == (2, 2)
-
-
 def test_false_alarms_are_rare_for_a_median():
     random = np.random.default_rng(0)
 
@@ -166,21 +101,6 @@ def test_false_alarms_are_rare_for_a_median():
         return Estimate(np.median(times), median_error_pct(times, together=1), 19)
 
     assert 0.005 < np.mean([judge(estimate(), estimate(), 0).verdict != "same" for _ in range(1000)]) < 0.075
-
-
-def test_false_alarms_are_rare_in_a_whole_table_of_kernels():
-    random, sampling = np.random.default_rng(0), Sampling(np.zeros(5, int))
-
-    def window(slowed=1):
-        summary, times = timed(100, 100), random.lognormal(0, 0.15, (60, 5))
-        times[0] *= slowed
-        summary.kernel_rows = [Kernel(f"k{at}", "k", 5, each.sum(), *[None] * 5) for at, each in enumerate(times)]
-        errors = {kernel_key(f"k{at}"): sampling.error_pct(each) for at, each in enumerate(times)}
-        summary.spread = Spread(degrees_of_freedom=4, kernel_error_pct=errors)
-        return summary
-
-    assert np.mean([bool(changed(compare(window(), window()))) for _ in range(200)]) < 0.075
-    assert list(changed(compare(window(), window(slowed=10)))) == ["k0"]
 
 
 def test_mixed_precision_replaces_kernels():
@@ -221,15 +141,6 @@ def test_each_tools_spelling_of_a_kernel_is_the_same_kernel():
     assert {row.status for row in comparison.kernels} == {"both"}
     assert (comparison.unit, comparison.headline, comparison.gate.passed) == ("launch", None, None)
     assert ["tools differ" in comparison.cautions[0], "no steps" in comparison.cautions[1]] == [True, True]
-
-
-def test_ncu_has_no_step_time():
-    step = recorded("gpt-bf16-step.ncu-rep")
-    assert compare(step, step).basis == "kernel_time"
-    for other, caution in ((recorded("bf16"), "each launch alone"), (recorded("gpt-bf16-sections.ncu-rep"), "269")):
-        comparison = compare(step, other, fail_if_slower=5)
-        assert (comparison.headline, comparison.gate.passed, comparison.unit) == (None, None, "launch")
-        assert caution in comparison.cautions[0]
 
 
 def test_other_gpus_are_named():
@@ -332,32 +243,6 @@ def test_options_apply_to_the_captures_beside_a_summary():
     assert compare("trace.json", "trace.json", whole=True).basis == "duration"
 
 
-def test_the_command_writes_its_output_before_the_gate_fails():
-    before, after = stored(recorded("bf16"), "w/summary.json"), stored(recorded("slowdata"), "after.json")
-    done = run(*STEPSIGHT, "compare", before, after, "--json", "--html", "a.html", "--fail-if-slower", "5", status=1)
-    assert json.loads(done.stdout) == compare(before, after, fail_if_slower=5).to_dict()
-    assert "Gate failed" in Path("a.html").read_text()
-    assert "would overwrite" in run(*STEPSIGHT, "compare", "w", after, "--html", before, status=2).stderr
-    stepless = stored(recorded("gpt-bf16.pt.trace.json"), "stepless.json")
-    assert "no step time" in run(*STEPSIGHT, "compare", stepless, stepless, "--fail-if-slower=5", status=2).stderr
-
-
-def test_real_runs_name_the_slowed_phase():
-    job = """
-        import time, stepsight
-        for name, seconds in (("before", 0.005), ("after", 0.2)):
-            with stepsight.Profiler(skip=2, count=5, out_dir=name) as profiler:
-                for _ in profiler.steps(range(8)):
-                    with stepsight.annotate("augment"):
-                        time.sleep(seconds)
-    """
-    run(PYTHON, script(job))
-    text = run(*STEPSIGHT, "compare", "before", "after", "--fail-if-slower", "50", status=1).stdout
-    assert text.startswith("Slower: ")
-    assert [line.split()[-1] for line in text.splitlines() if "augment (host)" in line] == ["slower"]
-    assert run(*STEPSIGHT, "compare", "after", "before", "--fail-if-slower", "0").stdout.startswith("Faster: ")
-
-
 def test_any_two_summaries_fit_one_screen():
     names = ["bf16", "fp32", "graph-opaque", "gpt-bf16.pt.trace.json", "calls-loop.sqlite", "calls-batch.pt.trace.json"]
     summaries = [*map(recorded, names), summarize(DATA / "summary-v1.json"), steps_of([1])]
@@ -375,10 +260,3 @@ def test_names_stay_text():
     comparison = compare(before, after)
     assert ("\x1b" in repr(comparison), "?[2J" in repr(comparison)) == (False, True)
     assert ("<img" in comparison.to_html(), "&lt;img" in comparison.to_html()) == (False, True)
-
-
-@needs_public_files
-def test_two_ranks_of_another_job():
-    files = sorted((PUBLIC / "kineto").glob("nccl-rank?of128*"))
-    comparison = compare(*files)
-    assert (comparison.headline.verdict, comparison.headline.spread_known) == ("same", True)

@@ -1,57 +1,35 @@
-"""Findings, on real captures and on traces whose losses are known."""
+"""Findings on traces whose losses are known."""
 
-import json
-import random
 import time
 
 import pytest
-from support import DATA, EXAMPLES, PYTHON, run, windows
-from traces import FILL, GEMM, NCCL, analyse, blocking_copy, call, copy, event, kernel, own
+from traces import (
+    ALIGN1,
+    FILL,
+    GEMM,
+    NCCL,
+    PAGEABLE,
+    READ,
+    SGEMM,
+    analyse,
+    blocking_copy,
+    call,
+    copy,
+    event,
+    kernel,
+    own,
+    steps,
+)
 
-import stepsight
 from stepsight import markers
 from stepsight.analysis.findings import findings_of
 from stepsight.analysis.findings.matmul import kind_of
 from stepsight.capture.torch.call_sites import CallSites
 from stepsight.summary import Gpu, Kernel, Source, Steps, Summary
 
-EXPECTED = json.loads((DATA / "findings.json").read_text())
-SGEMM = "ampere_sgemm_128x64_tn"
-ALIGN1 = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_128x128_nn_align1>(T1::Params)"
-READ, PAGEABLE = "DtoH (Device -> Pinned)", "HtoD (Pageable -> Device)"
-
 
 def lost(summary):
     return {finding.id: pytest.approx(summary.per_step(finding.lost_ms), abs=0.05) for finding in summary.findings}
-
-
-def steps(length, body, count=4, baseline_ms=None, **options):
-    """`body` gives a step's events from its start time."""
-    groups = [own(markers.window_mark(baseline_ms=baseline_ms), -1)]
-    for number in range(count):
-        groups += [own("step", number * length, (number + 1) * length, number), *body(number * length)]
-    return analyse(*groups, **options)
-
-
-def check_sound(summary):
-    times = [finding.lost_ms for finding in summary.findings]
-    assert times == sorted(times, reverse=True)
-    assert sum(times) <= summary.window_ms * 1.0001
-    for finding in summary.findings:
-        assert finding.lost_ms >= 0.02 * summary.window_ms - 1e-6 or finding.id in ("opaque-graphs", "host-sync")
-        assert finding.lost_ms >= 0
-        assert any(character.isdigit() for character in finding.message)
-        assert "`" in finding.fix or finding.id == "exposed-communication"
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_the_planted_fault_is_found_and_no_other(name):
-    summary, expected = stepsight.summarize(next(DATA.glob(f"{name}*"))), EXPECTED[name]
-    found = [finding.id for finding in summary.findings]
-    assert found[0] == expected.get("top", found[0])
-    assert set(expected.get("present", ())) <= set(found)
-    assert not set(expected.get("absent", ())) & set(found)
-    check_sound(summary)
 
 
 def test_a_healthy_run_has_none_and_is_told_so():
@@ -265,49 +243,3 @@ def test_counters_give_each_kernel_to_one_finding():
     found = findings_of(Summary(source=Source("ncu", ""), **figures))
     assert [(each.id, each.lost_ms) for each in found] == [("uncoalesced-access", 12), ("low-occupancy", 5)]
     assert "registers" in found[1].message
-
-
-def test_a_real_ncu_report_has_findings_alone_and_over_a_timeline():
-    report = DATA / "gpt-bf16-sections.ncu-rep.xz"
-    assert [finding.id for finding in stepsight.summarize(report).findings] == ["uncoalesced-access"]
-    check_sound(stepsight.summarize(DATA / "gpt-bf16.sqlite.xz", report))
-
-
-def test_a_slow_loader_is_found_with_no_gpu():
-    with stepsight.Profiler(skip=2, count=3, trackers=[]) as profiler:
-        list(profiler.steps(time.sleep(0.03) for _ in range(6)))
-    ((finding,),) = (summary.findings for summary in profiler.summaries)
-    assert finding.id == "input-stall"
-    assert 80 < finding.lost_ms < profiler.summaries[0].window_ms
-
-
-def test_the_slow_example_runs():
-    done = run(PYTHON, EXAMPLES / "slow_training.py", "--fix", "misaligned-matmul", env={"OMP_NUM_THREADS": "1"})
-    assert "input-stall" in [finding["id"] for finding in windows()[0]["findings"]]
-    assert "num_workers" in done.stderr
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_no_time_is_blamed_twice(seed):
-    rng = random.Random(seed)
-
-    def body(t):
-        groups = [own("data", t, t + rng.uniform(0, 9))] * rng.randrange(2)
-        for _ in range(rng.randint(1, 8)):
-            launched = t + rng.uniform(0, 19)
-            start = launched + rng.choice([0, rng.uniform(0, 5)])
-            end, device = start + rng.uniform(0, 6), rng.randrange(1 + seed % 2)
-            groups += rng.choice(
-                [
-                    [kernel(launched, start, end, rng.choice([GEMM, SGEMM, ALIGN1, NCCL, FILL]), device=device)],
-                    [copy(launched, start, end, device=device)],
-                    [blocking_copy(launched, start, end, rng.choice([READ, PAGEABLE]), rng.choice([4, 10**7]))],
-                ]
-            )
-        return [*groups, kernel(t, t, t + 0.1)]
-
-    baseline_ms = rng.choice([None, rng.uniform(5, 30)])
-    summary = steps(20, body, baseline_ms=baseline_ms)
-    check_sound(summary)
-    assert sum(summary.to_dict()["breakdown"].values()) == pytest.approx(summary.window_ms)
-    assert sum(finding.lost_pct for finding in summary.findings) <= 100.01

@@ -2,13 +2,12 @@
 
 import random
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import query, unpack
+from support import unpack
 
-from stepsight import StepsightError, summarize
 from stepsight.readers import database
 from stepsight.readers.database import Database
 from stepsight.readers.pages import NotPlain, Pages
@@ -101,15 +100,3 @@ def test_a_tree_that_loops_is_left_to_sqlite():
     Path("made.sqlite").write_bytes(content)
     with pytest.raises(NotPlain):
         Pages(Path("made.sqlite")).leaves(2)
-
-
-def test_damaged_pages_are_read_or_refused():
-    whole, dice = (export := unpack("gpt-bf16.sqlite")).read_bytes(), random.Random(0)
-    ((root,),) = query(export, "select rootpage from sqlite_master where name = 'CUPTI_ACTIVITY_KIND_KERNEL'")
-    numbers = [root, *Pages(export).leaves(root)[:3]]
-    for _ in range(40):
-        content = bytearray(whole)
-        content[(dice.choice(numbers) - 1) * 4096 + dice.randrange(dice.choice([16, 4096]))] = dice.randrange(256)
-        export.write_bytes(content)
-        with suppress(StepsightError):
-            assert summarize(export).gpu.kernel_count

@@ -1,0 +1,34 @@
+"""The verdict, and the tables that the terminal and the page share."""
+
+import re
+
+import pytest
+from msgspec.structs import replace
+from summaries import OPAQUE, SLOW, two_steps
+
+from stepsight.report.view import verdict
+from stepsight.summary.ranks import Rank, Ranks
+
+
+@pytest.mark.parametrize(
+    ("findings", "busy_ms", "words"),
+    [
+        ([SLOW, OPAQUE], 7, "The GPU waits for data: a fix could win back about 3.00 ms per step, 30% of the step."),
+        ([], 10, "looks healthy: the GPU is busy 100%"),
+        ([], 2, "busy only 20%"),
+        ([OPAQUE], 10, "not known to be healthy"),
+        (None, 10, "summarize its capture again"),
+    ],
+)
+def test_the_verdict_says_what_is_known(findings, busy_ms, words):
+    summary = two_steps(busy_ms)
+    summary.findings = findings
+    assert words in verdict(summary)
+
+
+def test_the_straggler_and_missing_ranks_are_named_among_many():
+    rows = [Rank(n, 10, 9 if n == 700 else 4, 6, 0.5 if n == 700 else 5.5, 90) for n in range(1000)]
+    summary = replace(two_steps(), ranks=Ranks(1002, rows, 700, [1000, 1001]))
+    for text in (repr(summary), summary.to_html()):
+        assert re.search(r"rank 700 \(straggler\).*?10.00 ms.*?9.00 ms.*?0.50 ms", text, re.DOTALL)
+        assert "no window came from ranks 1000, 1001" in text
