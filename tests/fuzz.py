@@ -28,10 +28,9 @@ from stepsight import StepsightError, Summary
 from stepsight.capture.nsys.redact.report import redact_report
 from stepsight.live.dcgm.counters_file import check_file
 from stepsight.live.dcgm.page import read_page
-from stepsight.live.history import History
+from stepsight.live.history import History, read_live_file
 from stepsight.live.reading import Activity, Reading
 from stepsight.system.tools import find_tool
-from stepsight.trackers.live_file import read_live_file
 
 NUMBERS = [0, 1, -1, 2, 7, 0.5, 1e-9, 2**31, 2**53, 2**62, 2**63 - 1, -(2**63), 1e300]
 WORDS = ["", " ", "step", "data", "nan", "inf", "-5", "9" * 30, "²", "é\n<b>", "ProfilerStep#1", "stepsight::step#1"]

@@ -8,7 +8,7 @@ import pytest
 from support import PYTHON, OfflineRun, run, script, windows
 
 import stepsight
-from stepsight.system.messages import Warner
+from stepsight.trackers.base import Context
 from stepsight.trackers.tensorboard.tracker import TensorBoardTracker
 
 TINY_CAP = 1e-9
@@ -58,11 +58,11 @@ def test_a_capture_stays_until_a_slow_store_has_sent_it():
     record(0, max_disk_gb=TINY_CAP)
     (capture,) = Path("stepsight-out").glob("*/*trace.json")
     answering, sent, content = threading.Event(), [], capture.read_bytes()
-    store = Slow("board", None, "stepsight", Warner())
+    store = Slow(Context(), "board")
     store.log(None, [capture.with_name("summary.json"), capture])
     record(1, max_disk_gb=TINY_CAP)
     answering.set()
-    store.settle()
+    store.wait()
     record(2, max_disk_gb=TINY_CAP)
     assert (sent, steps_with_captures()) == ([content], [2])
 

@@ -131,7 +131,7 @@ def test_a_trigger_gives_each_worker_a_window_and_a_run_in_one_group(request, to
 def test_a_window_that_is_being_analysed_is_logged_after_the_server_is_killed():
     with serving(*WEB_APP, env=options(skip=2, count=3, trackers=["wandb"]), stop=signal.SIGKILL) as server:
         helpers = psutil.Process(server.process.pid).children
-        until(server, lambda: any("wandb_helper" in " ".join(each.cmdline()) for each in helpers()))
+        until(server, lambda: any("wandb.own_run" in " ".join(each.cmdline()) for each in helpers()))
         time.sleep(0.1)
     assert [row["stepsight/calls"] for row in finished_runs(1)[0].rows("stepsight/calls")] == [3]
 

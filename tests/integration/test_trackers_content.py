@@ -16,7 +16,7 @@ import stepsight
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.live.history import History
 from stepsight.live.reading import Activity, Reading
-from stepsight.system.messages import Warner
+from stepsight.trackers.base import Context
 from stepsight.trackers.mlflow import MlflowTracker
 from stepsight.trackers.scalars import scalars
 from stepsight.trackers.tensorboard.tracker import TensorBoardTracker
@@ -102,7 +102,7 @@ def test_all_three_get_the_findings_the_report_and_the_charts(experiment):
 
 def test_mlflow_sorts_runs_by_what_a_fix_could_win(experiment, fp32):
     for name, summary in (("sync", stepsight.summarize(SYNC)), ("fp32", fp32)):
-        MlflowTracker(experiment.uri, experiment.new_run(), "stepsight", Warner()).send(summary, saved(summary, name))
+        MlflowTracker(Context(), experiment.uri, experiment.new_run()).send(summary, saved(summary, name))
     first, second = experiment.runs("metrics.`stepsight/top_gain_pct` DESC")
     assert first.tags["stepsight/top_finding"] == "fp32-matmul" != second.tags["stepsight/top_finding"]
 
@@ -110,18 +110,18 @@ def test_mlflow_sorts_runs_by_what_a_fix_could_win(experiment, fp32):
 def test_a_later_window_replaces_a_finding_that_is_gone(experiment, fp32):
     healthy = replace(fp32, findings=[], steps=replace(fp32.steps, first=20))
     windows = [(fp32, saved(fp32, "first")), (healthy, saved(healthy, "second"))]
-    board = TensorBoardTracker("board", None, "stepsight", Warner())
-    mlflow = MlflowTracker(experiment.uri, experiment.new_run(), "stepsight", Warner())
+    board = TensorBoardTracker(Context(), "board")
+    mlflow = MlflowTracker(Context(), experiment.uri, experiment.new_run())
     for window in windows:
         board.send(*window)
         mlflow.send(*window)
     job = """
         import pathlib, stepsight, wandb
-        from stepsight.system.messages import Warner
+        from stepsight.trackers.base import Context
         from stepsight.trackers.wandb.tracker import WandbTracker
         with wandb.init() as run:
             for name in ("first", "second"):
-                WandbTracker(run, "stepsight", True, Warner()).send(stepsight.summarize(name), [])
+                WandbTracker(Context(), run, may_commit=True).send(stepsight.summarize(name), [])
     """
     run(PYTHON, script(job))
     (logged,), shown, wandb = experiment.runs(), wandb_summary(), OfflineRun()

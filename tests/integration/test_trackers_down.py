@@ -9,15 +9,15 @@ from stores import Board, broken_server
 from support import DATA, PYTHON, STEPSIGHT, run, script, windows
 
 from stepsight.live.reading import Activity, Reading
-from stepsight.system.messages import Warner
+from stepsight.trackers.base import Context
 from stepsight.trackers.mlflow import MlflowTracker
 
 pytestmark = pytest.mark.provokes("StepsightError")
 
 SUMMARY = DATA / "summary-v1.json"
 JOB = """
-    import sys, stepsight, stepsight.trackers.store
-    stepsight.trackers.store.FINAL_PATIENCE_S = {patience_s}
+    import sys, stepsight, stepsight.trackers.base
+    stepsight.trackers.base.BaseTracker.final_wait_s = {patience_s}
     {before}
     for _ in stepsight.Profiler(skip=1, count=1, every=2, trackers={trackers}).steps(range(6)):
         pass
@@ -76,11 +76,11 @@ def test_a_missing_package_is_named(name):
 
 
 def test_live_readings_that_failed_go_with_the_next(experiment, capsys):
-    tracker = MlflowTracker(experiment.uri, run_id := experiment.new_run(), "stepsight", Warner())
+    tracker = MlflowTracker(Context(), experiment.uri, run_id := experiment.new_run())
     for step, change in enumerate((experiment.client.delete_run, experiment.client.restore_run)):
         change(run_id)
         tracker.log_live(Reading({"gpu": Activity(25.0)}, 1.0, step, step, step, 1.7e9 + step))
-        tracker.settle()
+        tracker.wait()
     assert "could not log live counters to MLflow" in capsys.readouterr().err
     assert experiment.runs()[0].series("stepsight/live/tensor_active_pct") == [(0, 25), (1, 25)]
 

@@ -16,7 +16,8 @@ from stepsight import StepsightError
 from stepsight.cli.doctor import checks as doctor
 from stepsight.live.dcgm import page as dcgm_page
 from stepsight.live.dcgm.counters_file import check, check_file, counters
-from stepsight.live.dcgm.page import parse_page, read_page, shown
+from stepsight.live.dcgm.page import parse_page, read_page
+from stepsight.live.dcgm.source import shown
 
 NEXT_LINE = len(counters().splitlines()) + 1
 

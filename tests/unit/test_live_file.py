@@ -5,7 +5,7 @@ import re
 import pytest
 from fuzz import live_file
 
-from stepsight.trackers.live_file import is_live_file, read_live_file
+from stepsight.live.history import is_live_file, read_live_file
 
 
 @pytest.mark.parametrize(

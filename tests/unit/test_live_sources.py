@@ -20,7 +20,7 @@ from stepsight.live.gpus import Gpu
 from stepsight.live.reading import Activity, Reading
 from stepsight.live.spans import Moment, Spans
 from stepsight.system.messages import Warner
-from stepsight.trackers.wandb import backlog as wandb_backlog
+from stepsight.trackers.wandb import rows as wandb_rows
 
 A, B, SLICE = (str(uuid.UUID(int=n * 0x1111_1111_1111_1111_1111)) for n in (1, 2, 3))
 
@@ -59,15 +59,15 @@ def test_spans_cover_a_run_with_no_gap_and_keep_its_total(seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_backlog_loses_no_reading_and_stays_small(seed, monkeypatch):
-    monkeypatch.setattr(wandb_backlog, "MOST_KEPT", 30)
-    rng, backlog, logged = random.Random(seed), wandb_backlog.Backlog(), []
+    monkeypatch.setattr(wandb_rows, "MAX_KEPT", 30)
+    rng, backlog, logged = random.Random(seed), wandb_rows.ReadingBuffer(), []
     loads = [rng.uniform(0, 100) for _ in range(300)]
     for index, load in enumerate(loads):
         backlog.add(reading(index, index + 1, tensor=load))
         if rng.random() < 0.03:
-            logged.append(backlog.for_a_ride())
-    rest = backlog.rest()
-    assert len(rest) <= 30 + wandb_backlog.MOST_IN_A_RIDE
+            logged.append(backlog.take_latest())
+    rest = backlog.take_all()
+    assert len(rest) <= 30 + wandb_rows.MAX_MERGED
     logged = sorted(logged + rest, key=lambda each: each.first_step)
     assert [each.first_step for each in logged] == [0] + [each.last_step for each in logged[:-1]]
     assert sum(each.seconds * each.gpus["GPU-a"][0] for each in logged) == pytest.approx(5 * sum(loads))

@@ -1,4 +1,4 @@
-"""`stepsight dcgm`."""
+"""`stepsight dcgm`: writes and checks dcgm-exporter's counters file, and reads its page."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stepsight.cli.output import check_replaceable, show, writing
-from stepsight.summary.formats import printable
+from stepsight.live.dcgm.fields import FIELDS
+from stepsight.summary.formats import NOT_MEASURED, as_pct, as_size, printable
 from stepsight.system.messages import say
 
 if TYPE_CHECKING:
     from stepsight.live.dcgm.counters_file import Report
-    from stepsight.live.dcgm.counters_lines import Severity
     from stepsight.live.dcgm.page import GpuFigures
 
 dcgm = typer.Typer(help="Set up and read NVIDIA's dcgm-exporter.", no_args_is_help=True, rich_markup_mode=None)
@@ -57,7 +57,7 @@ def check(
         _show_report(file, report, offer_fix=fix is None)
     if fix is not None:
         say(f"wrote the mended file to {fix}")
-    raise typer.Exit(int(not report.ok))
+    raise typer.Exit(0 if report.ok else 1)
 
 
 @dcgm.command()
@@ -98,23 +98,22 @@ def _write(target: Path, text: str) -> None:
 
 
 def _show_report(file: str, report: Report, offer_fix: bool) -> None:
-    lines_by_problem: dict[tuple[Severity, str], list[int]] = {}
-    for line, severity, message in report.problems:
-        lines_by_problem.setdefault((severity, message), []).extend([line] if line else [])
-    faults = sum(problem.severity == "fault" for problem in report.problems)
-    verdict = f"{faults} fault{'s' * (faults > 1)}" if faults else "no faults, and the profiling fields are on"
+    lines_by_problem: dict[tuple[str, str], list[int]] = {}
+    for problem in report.problems:
+        lines = lines_by_problem.setdefault((problem.severity, problem.message), [])
+        if problem.line:
+            lines.append(problem.line)
+    faults = [problem.severity for problem in report.problems].count("fault")
+    verdict = {0: "no faults, and the profiling fields are on", 1: "1 fault"}.get(faults, f"{faults} faults")
     show(printable(f"{file}: {verdict}."))
     for (severity, message), lines in sorted(lines_by_problem.items(), key=lambda item: item[0][0]):
-        place = f", line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
+        place = f", {'lines' if len(lines) > 1 else 'line'} {', '.join(map(str, lines))}" if lines else ""
         _item(f"{severity}{place}: {message}")
     if faults and offer_fix:
         show("Add --fix OUT to write a mended copy.")
 
 
 def _gpu_lines(gpu: GpuFigures) -> list[str]:
-    from stepsight.live.dcgm.fields import FIELDS
-    from stepsight.summary.formats import NOT_MEASURED, as_pct, as_size
-
     def cell(figure: str) -> str:
         if (value := getattr(gpu, figure)) is None:
             return NOT_MEASURED
@@ -122,15 +121,17 @@ def _gpu_lines(gpu: GpuFigures) -> list[str]:
             return f"{value:.2f}%" if 0 < value < 0.05 else as_pct(value)
         return f"{value:.0f} MHz" if figure.endswith("_mhz") else f"{as_size(value)}/s"
 
-    mig = gpu.gpu_instance is not None and f"MIG instance {gpu.gpu_instance} {gpu.mig_profile or ''}".strip()
-    part = gpu.compute_instance is not None and f"compute instance {gpu.compute_instance}"
-    title = (gpu.host, gpu.index is not None and f"GPU {gpu.index}", mig, part, gpu.name, gpu.uuid)
-    return [
-        ", ".join(each for each in title if each),
-        *(f"  {each.title:<26}{cell(each.figure):>13}" for each in FIELDS),
-    ]
+    title = [gpu.host]
+    if gpu.index is not None:
+        title.append(f"GPU {gpu.index}")
+    if gpu.gpu_instance is not None:
+        title.append(f"MIG instance {gpu.gpu_instance} {gpu.mig_profile or ''}".strip())
+    if gpu.compute_instance is not None:
+        title.append(f"compute instance {gpu.compute_instance}")
+    title += [gpu.name, gpu.uuid]
+    return [", ".join(filter(None, title)), *(f"  {each.title:<26}{cell(each.figure):>13}" for each in FIELDS)]
 
 
 def _item(text: str) -> None:
-    wrapping = textwrap.TextWrapper(100, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
-    show(wrapping.fill(printable(text)))
+    lines = textwrap.wrap(printable(text), 96, break_long_words=False, break_on_hyphens=False)
+    show("  - " + "\n    ".join(lines))

@@ -1,4 +1,4 @@
-"""`stepsight summarize`."""
+"""`stepsight summarize`: shows a capture's summary, and can add it to a tracker's run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
-from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +18,7 @@ from stepsight.errors import SettingsError, StepsightError
 from stepsight.system.messages import say
 
 if TYPE_CHECKING:
-    from stepsight.trackers.store import Send
+    from stepsight.trackers.base import Send
 
 
 def summarize(
@@ -53,18 +52,19 @@ def summarize(
     """Summarize a capture. Nsight Compute's files are merged with each other, and into a timeline's summary."""
     with lasting_imports():
         from stepsight import api
-        from stepsight.trackers.live_file import is_live_file, read_live_file
+        from stepsight.live.history import is_live_file, read_live_file
 
     if not re.fullmatch(r"[\w-]{1,40}(/[\w-]{1,40})?", key_prefix, re.ASCII):
         raise SettingsError("--key-prefix must be a word or two, such as stepsight or stepsight/test.")
-    targets = (tensorboard, mlflow, wandb)
-    logs = any(target is not None for target in targets)
+    flags = {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
+    targets = {name: target for name, target in flags.items() if target is not None}
     if live := next(filter(is_live_file, files), None):
-        if len(files) > 1 or json or html or not logs:
+        if len(files) > 1 or json or html or not targets:
             raise SettingsError(
                 f"{live}: it holds live readings. Give it alone, with --wandb, --mlflow or --tensorboard."
             )
-        _log(methodcaller("send_live", read_live_file(live)), key_prefix, targets)
+        readings = read_live_file(live)
+        _log(lambda tracker: tracker.send_live(readings), key_prefix, targets)
         return
 
     check_page_path(html)
@@ -72,23 +72,27 @@ def summarize(
     print_result(summary, json)
     if html is not None:
         write_page(summary.to_html(), html)
-    if logs:
+    if targets:
         with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch:
-            (folder := Path(scratch, _window_name(files[0]))).mkdir()
-            _log(methodcaller("send", summary, summary.save(folder)), key_prefix, targets)
+            folder = Path(scratch, _window_name(files[0]))
+            folder.mkdir()
+            saved = summary.save(folder)
+            _log(lambda tracker: tracker.send(summary, saved), key_prefix, targets)
 
 
-def _log(send: Send, prefix: str, targets: tuple[str | None, ...]) -> None:
+def _log(send: Send, prefix: str, targets: dict[str, str]) -> None:
     """One tracker's failure doesn't keep the results from the others."""
-    from stepsight.trackers.afterwards import log_to_folder, log_to_mlflow_run
-    from stepsight.trackers.wandb.finished import log_to_finished_run
+    from stepsight.trackers.base import Context
+    from stepsight.trackers.mlflow import add_to_run
+    from stepsight.trackers.tensorboard.tracker import add_to_folder
+    from stepsight.trackers.wandb.tracker import add_to_finished_run
 
+    add_to = {"tensorboard": add_to_folder, "mlflow": add_to_run, "wandb": add_to_finished_run}
     failures = []
     with redirect_stdout(sys.stderr):
-        for log, target in zip((log_to_folder, log_to_mlflow_run, log_to_finished_run), targets, strict=True):
+        for name, target in targets.items():
             try:
-                if target is not None:
-                    say(log(target, send, prefix))
+                say(add_to[name](target, send, Context(prefix=prefix, job_has_ended=True)))
             except StepsightError as error:
                 failures.append(str(error))
     if failures:

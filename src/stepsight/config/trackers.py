@@ -7,7 +7,12 @@ from typing import Any
 
 from stepsight.errors import SettingsError
 
-TRACKER_NAMES = ("wandb", "mlflow", "tensorboard")
+# Each name that `trackers` takes, and its class. A line here is all that registers a tracker.
+BUILT_IN_TRACKERS = {
+    "wandb": "stepsight.trackers.wandb.tracker:WandbTracker",
+    "mlflow": "stepsight.trackers.mlflow:MlflowTracker",
+    "tensorboard": "stepsight.trackers.tensorboard.tracker:TensorBoardTracker",
+}
 
 
 def check_trackers(name: str, given: Any) -> tuple[Any, ...]:
@@ -15,9 +20,9 @@ def check_trackers(name: str, given: Any) -> tuple[Any, ...]:
     for tracker in trackers:
         logs = any(hasattr(tracker, method) for method in ("log", "log_metrics", "add_scalar"))
         is_mlflow_run = hasattr(getattr(tracker, "info", None), "run_id")
-        if not (logs or is_mlflow_run or tracker in TRACKER_NAMES):
+        if not (logs or is_mlflow_run or (isinstance(tracker, str) and tracker in BUILT_IN_TRACKERS)):
             raise SettingsError(
-                f"{tracker!r} is not a tracker. Give {', '.join(map(repr, TRACKER_NAMES))}, a W&B or MLflow run, "
+                f"{tracker!r} is not a tracker. Give {', '.join(map(repr, BUILT_IN_TRACKERS))}, a W&B or MLflow run, "
                 "a SummaryWriter, a Lightning logger, or an object with a log(summary, files) method."
             )
     return trackers

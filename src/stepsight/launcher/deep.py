@@ -29,7 +29,7 @@ from stepsight.session.results import show
 from stepsight.summary import SUMMARY_FILE
 from stepsight.summary.retention import hold_captures, releasing
 from stepsight.system.messages import Warner, log_failure, say, warn
-from stepsight.trackers.wandb.handover import Handover
+from stepsight.trackers import Handover
 
 
 def deep_request(request: Request) -> Request:

@@ -9,18 +9,16 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
 from stepsight.errors import StepsightError
 from stepsight.live.reading import Reading
+from stepsight.summary import Summary
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import say
-
-if TYPE_CHECKING:
-    from stepsight.summary import Summary
 
 PORTS_TRIED = 64  # Each process of a node takes the first that is free.
 
@@ -45,6 +43,8 @@ def job_name() -> str:
 
 
 class Endpoint:
+    """An HTTP server for `/metrics`. `Monitor` sets its attributes, and the server's threads read them."""
+
     def __init__(self, host: str, port: int, rank: int) -> None:
         self.summary: Summary | None = None
         self.reading: Reading | None = None
@@ -89,7 +89,8 @@ class Endpoint:
         gauge = GaugeMetricFamily(f"stepsight_{name}", text)
         for key, value in values.items():
             if value is not None:
-                gauge.add_sample(gauge.name, self._labels | ({label: key} if label else {}), value * factor)
+                labels = {**self._labels, label: key} if label else self._labels
+                gauge.add_sample(gauge.name, labels, value * factor)
         return gauge
 
 
@@ -117,10 +118,10 @@ def _serve(host: str, first_port: int, registry: CollectorRegistry) -> Any:
     raise StepsightError(f"{host}:{first_port} can't be listened on: {why}. Give prometheus another address.")
 
 
-def _leave_to_parent() -> None:
+def _close_in_forked_child() -> None:
     """A loader's worker must not keep the port open after the job."""
     while _shared:
         _shared.popitem()[1]._server.socket.close()
 
 
-in_forked_children(_leave_to_parent)
+in_forked_children(_close_in_forked_child)

@@ -20,6 +20,8 @@ _OTHER_RATE = re.compile(r"GeForce|TITAN|\b(H20|L2|L20|L40)\b")
 
 @dataclass(frozen=True)
 class Gpu:
+    """One of the job's GPUs, or a MIG instance, as CUDA describes it."""
+
     uuid: str  # With no GPU- or MIG- before it.
     name: str = ""
     flops_per_cycle: int | None = None
@@ -57,7 +59,8 @@ def _has_context(driver: Any, ordinal: int) -> bool:
 
 def _describe(driver: Any, ordinal: int) -> Gpu:
     def attribute(key: int) -> int:
-        driver.cuDeviceGetAttribute(ctypes.byref(value := ctypes.c_int()), key, ordinal)
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), key, ordinal)
         return value.value
 
     identity, text = ctypes.create_string_buffer(16), ctypes.create_string_buffer(256)

@@ -29,6 +29,11 @@ STOP_WAIT_S = 1
 
 
 class Monitor:
+    """Samples the counters on a thread, from `start` to `stop`. It can be started again.
+
+    The thread that runs the windows calls the public methods, and none waits for a source for more than a second.
+    """
+
     def __init__(
         self, settings: Settings, launch: Launch, out_dir: Path, warner: Warner, position: Callable[[], tuple[int, int]]
     ) -> None:
@@ -48,8 +53,7 @@ class Monitor:
             return
         with self._warner.attempt("start live counters"):
             sources, open_endpoint = None, None
-            # ncu's replays aren't the job's work.
-            if settings.live_interval_s is not None and not launch.ncu_socket:
+            if settings.live_interval_s is not None and not launch.ncu_socket:  # ncu's replays aren't the job's work.
                 sources = Sources(settings.dcgm_url, self._warner, quiet=bool(rank))
                 if not sources.possible:
                     sources.explain("this machine has no NVIDIA driver")
@@ -59,7 +63,8 @@ class Monitor:
 
                 open_endpoint = functools.partial(Endpoint.shared, *settings.prometheus, rank)
             if sources or open_endpoint:
-                self._history = None if rank else self._history or History(self._out_dir)
+                if not rank and self._history is None:
+                    self._history = History(self._out_dir)
                 self._stopping = threading.Event()
                 arguments = (sources, open_endpoint, self._stopping)
                 thread = threading.Thread(target=self._run, args=arguments, name="stepsight-live", daemon=True)
@@ -74,9 +79,11 @@ class Monitor:
             thread.join(STOP_WAIT_S)
 
     def take(self) -> list[Reading]:
+        """The readings since the last call."""
         return [self.readings.popleft() for _ in range(len(self.readings))]
 
     def show(self, summary: Summary) -> None:
+        """Put a window's figures on the Prometheus endpoint, if there is one."""
         if self._endpoint is not None:
             self._endpoint.summary = summary
 
@@ -100,7 +107,7 @@ class Monitor:
                     if (source := sources.open(gpus)) is None:
                         return
                     with closing(source):
-                        self._follow(source, gpus, stopping)
+                        self._sample_source(source, gpus, stopping)
                     if not stopping.is_set():
                         continue
             except Exception as error:
@@ -111,7 +118,8 @@ class Monitor:
         if not gpus:
             sources.explain("the job used no GPU")
 
-    def _follow(self, source: Source, gpus: list[Gpu], stopping: threading.Event) -> None:
+    def _sample_source(self, source: Source, gpus: list[Gpu], stopping: threading.Event) -> None:
+        """Until the monitor stops, or the job moves to other GPUs."""
         spans = Spans(source.take, self._publish, self._settings.live_interval_s or SHORTEST_S, self._now())
         while self._tick(stopping):
             source.poll()
@@ -120,10 +128,11 @@ class Monitor:
         spans.finish(self._now())
 
     def _tick(self, stopping: threading.Event) -> bool:
-        going = not stopping.wait(TICK_S)
+        """Sleep for one tick, and say whether to go on."""
+        stopped = stopping.wait(TICK_S)
         if self._endpoint is not None:
             self._endpoint.step = self._position()[0]
-        return going
+        return not stopped
 
     def _now(self) -> Moment:
         return Moment(time.monotonic(), time.time(), *self._position())

@@ -17,6 +17,8 @@ _REFRESH_S = 0.1  # NVML asks for more than this between two samples.
 
 
 class Place(NamedTuple):
+    """Where a GPU or a MIG instance is, in the terms of NVML and DCGM. A card is the whole physical GPU."""
+
     gpu: Gpu
     label: str  # The UUID that nvidia-smi -L shows.
     card_uuid: str
@@ -61,16 +63,17 @@ def has_gpm(nvml: Any, card: Any) -> bool:
 
 
 def locate(nvml: Any, gpu: Gpu) -> Place:
-    for label in (f"GPU-{gpu.uuid}", f"MIG-{gpu.uuid}") if nvml is not None else ():
+    labels = [] if nvml is None else [f"GPU-{gpu.uuid}", f"MIG-{gpu.uuid}"]
+    for label in labels:
         with suppress(nvml.NVMLError):
             nvml.nvmlInit()
             handle = nvml.nvmlDeviceGetHandleByUUID(label)
             if label.startswith("GPU") and not _is_instance(nvml, handle):
-                return Place(gpu, label, label, None, handle)
+                return Place(gpu, label, card_uuid=label, card=handle)
             card = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
             instance = nvml.nvmlDeviceGetGpuInstanceId(handle)
-            return Place(gpu, f"MIG-{gpu.uuid}", nvml.nvmlDeviceGetUUID(card), instance, card)
-    return Place(gpu, f"GPU-{gpu.uuid}", f"GPU-{gpu.uuid}")
+            return Place(gpu, f"MIG-{gpu.uuid}", card_uuid=nvml.nvmlDeviceGetUUID(card), instance=instance, card=card)
+    return Place(gpu, f"GPU-{gpu.uuid}", card_uuid=f"GPU-{gpu.uuid}")
 
 
 def _is_instance(nvml: Any, handle: Any) -> bool:
@@ -80,7 +83,7 @@ def _is_instance(nvml: Any, handle: Any) -> bool:
 
 
 class GpmSource:
-    """GPM's counters only rise, so two samples give the means over all the time between them."""
+    """A `Source` on NVML. GPM's counters only rise, so two samples give the means over all the time between them."""
 
     def __init__(self, nvml: Any, places: list[Place]) -> None:
         self._nvml, self._places = nvml, places
@@ -107,7 +110,8 @@ class GpmSource:
         for index, place in enumerate(self._places):
             before, now = self._samples[index]
             self._sample(place, now)
-            clocks, self._clocks[index], self._samples[index] = self._clocks[index], [], (now, before)
+            self._samples[index] = (now, before)  # The older buffer takes the next sample.
+            clocks, self._clocks[index] = self._clocks[index], []
             tensor, sm, dram, *pcie = self._between(before, now)
             rx, tx = (None if mib is None else mib * _GB_PER_MIB for mib in pcie)
             estimate = place.gpu.estimate_tflops(tensor, fmean(clocks) if clocks else None)

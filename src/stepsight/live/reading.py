@@ -19,6 +19,8 @@ class Activity(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """Each GPU's means over one span of time, and the steps that ran in it."""
+
     gpus: dict[str, Activity]  # By UUID.
     seconds: float
     first_step: int

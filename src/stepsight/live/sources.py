@@ -12,6 +12,8 @@ from stepsight.system.messages import Warner, say
 
 
 class Source(Protocol):
+    """Where readings come from. Only the monitor's thread calls it."""
+
     def poll(self) -> None:
         """Called several times a second."""
 
@@ -27,37 +29,35 @@ def say_once(text: str) -> None:
 
 
 class Sources:
+    """Opens the best source for the job's GPUs. Unless it is `quiet`, it says once why there is none."""
+
     def __init__(self, dcgm_url: str | None, warner: Warner, quiet: bool) -> None:
         """Call on the job's thread. A worker that was forked during another thread's import could deadlock."""
         self._url, self._warner, self._quiet = dcgm_url, warner, quiet
         self._nvml = nvml.load()
+        self.possible = bool(self._nvml or dcgm_url)
         if dcgm_url:
             from stepsight.live.dcgm.exporter import ExporterSource
 
             self._exporter = ExporterSource
 
-    @property
-    def possible(self) -> bool:
-        return bool(self._nvml or self._url)
-
     def open(self, gpus: list[Gpu]) -> Source | None:
         places = [nvml.locate(self._nvml, gpu) for gpu in gpus]
+        source: Source | None = None
         why = f"{gpus[0].name or 'the GPU'} has no GPM, which came with Hopper"
         if all(nvml.has_gpm(self._nvml, place.card) for place in places):
             try:
-                return self._explain_estimate(nvml.GpmSource(self._nvml, places), gpus)
+                source = nvml.GpmSource(self._nvml, places)
             except self._nvml.NVMLError as error:
                 why = f"NVML gives no GPM sample here ({error})"
-        if self._url:
-            return self._explain_estimate(self._exporter(self._url, places, self._warner), gpus)
-        self.explain(f"{why}. Set dcgm_url to this node's dcgm-exporter")
-        return None
+        if source is None and self._url:
+            source = self._exporter(self._url, places, self._warner)
+        if source is None:
+            self.explain(f"{why}. Set dcgm_url to this node's dcgm-exporter")
+        elif not self._quiet and (unknown := next((gpu for gpu in gpus if gpu.flops_per_cycle is None), None)):
+            say_once(f"live counters have no TFLOP/s estimate: the peak of {unknown.name or 'this GPU'} is not known.")
+        return source
 
     def explain(self, why: str) -> None:
         if not self._quiet:
             say_once(f"no live counters: {why}.")
-
-    def _explain_estimate(self, source: Source, gpus: list[Gpu]) -> Source:
-        if not self._quiet and (unknown := next((gpu for gpu in gpus if gpu.flops_per_cycle is None), None)):
-            say_once(f"live counters have no TFLOP/s estimate: the peak of {unknown.name or 'this GPU'} is not known.")
-        return source

@@ -11,6 +11,8 @@ SHORTEST_S = 1  # The counters lag, so a shorter span would be far off.
 
 
 class Moment(NamedTuple):
+    """A point in the run, by the clocks and by the running step."""
+
     clock: float  # Monotonic seconds.
     unix_time: float
     step: int
@@ -18,7 +20,10 @@ class Moment(NamedTuple):
 
 
 class Spans:
-    """A finished span is held back for a moment: if the run ends then, the short remainder joins it."""
+    """Publishes a reading for every `every_s` seconds.
+
+    A finished span is held back for a moment: if the run ends then, the short remainder joins it.
+    """
 
     def __init__(
         self, take: Callable[[], dict[str, Activity]], publish: Callable[[Reading], None], every_s: float, now: Moment

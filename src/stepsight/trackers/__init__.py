@@ -1,33 +1,41 @@
-"""Where summaries are logged. A tracker is any object with the method of `Tracker`."""
+"""Logging summaries and live readings to experiment trackers. A job uses `Trackers`, and the launcher `Handover`."""
 
 from __future__ import annotations
 
-import sys
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from stepsight.config.launch import Launch
+from stepsight.config.trackers import BUILT_IN_TRACKERS
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
-from stepsight.system.classes import is_a
 from stepsight.system.messages import Warner
-from stepsight.trackers.afterwards import leave_stores
-from stepsight.trackers.logger import LoggerTracker
-from stepsight.trackers.lookup import Stores, kind_of
-from stepsight.trackers.store import Store
-from stepsight.trackers.wandb.handover import leave_runs
-from stepsight.trackers.wandb.rows import Rows
-from stepsight.trackers.wandb.tracker import WandbTracker
+from stepsight.trackers.base import BaseTracker, Context
+from stepsight.trackers.plain import LoggerTracker, ObjectTracker
+
+TRACKER_CLASSES: dict[str, type[BaseTracker]] = {name: resolve_name(path) for name, path in BUILT_IN_TRACKERS.items()}
+_HANDOVER_FILE = "trackers.json"  # In the launcher's private folder.
 
 
 class Tracker(Protocol):
+    """The least that an object in `trackers` needs."""
+
     def log(self, summary: Summary, files: list[Path]) -> None:
         """Called in the job's process, between steps. `files` are those of the window that may be uploaded."""
 
 
 class Trackers:
-    """Those that the user named, or else those that the job uses. They are looked up anew, as runs come and go."""
+    """All of one job's trackers: those that the user named, or else those that the job uses.
+
+    It belongs to the thread that runs the windows. `settle` and `flush` may also come from one that ends the job.
+
+    Attributes:
+        in_server: Set by the caller while the profiled calls come from an event loop or a worker thread.
+        has_live: Whether any tracker has been given a live reading.
+    """
 
     def __init__(
         self,
@@ -40,101 +48,124 @@ class Trackers:
         warner: Warner,
         starts_run: bool,
     ) -> None:
-        """`starts_run` says that the caller is a server's thread, which starts a W&B run where one is wanted."""
-        self._named, self._loggers, self._prefix, self._warner = named, loggers, prefix, warner
-        self._starts_run = starts_run
-        self._launch = launch
-        self._stores = Stores([*loggers, *(named or ())], prefix, warner, out_dir, any_thread=starts_run)
-        self._handed_over: list[Store] = []
-        self.in_server = False  # A server may never log a row for a window's to ride with.
-        self.has_live = False
+        """`starts_run` says that the caller profiles calls, and starts a run of its own when `wants_own_run` asks."""
+        self.in_server = self.has_live = False
+        self._launch, self._warner = launch, warner
+        self._context = Context(
+            prefix=prefix,
+            warner=warner,
+            out_dir=out_dir,
+            loggers=loggers,
+            named=named,
+            profiles_calls=starts_run,
+            in_server=lambda: self.in_server,
+        )
+        self._finders = {name: kind.finder_class(kind, self._context) for name, kind in TRACKER_CLASSES.items()}
+        self._plain: dict[int, BaseTracker] = {}  # For the objects that no finder recognizes.
+        self._handed_over: list[BaseTracker] = []
 
-    def wants_own_run(self) -> bool:
-        return "wandb" in (self._named or ()) and self._active_run() is None
-
-    def find(self, for_window: bool = True) -> list[Tracker]:
-        found: dict[int, Tracker] = {}
-        for wanted in [*self._loggers, "wandb", "mlflow"] if self._named is None else self._named:
+    def find(self, for_window: bool = True) -> list[BaseTracker]:
+        """Each search starts anew, since runs come and go. Without `for_window` it is for live readings."""
+        named, found = self._context.named, []
+        for wanted in [*self._context.loggers, *self._finders] if named is None else named:
             with self._warner.attempt("find a tracker"):
-                for target in self._targets(wanted, for_window):
-                    found.setdefault(id(target), self._adapt(target))
-        return list(found.values())
+                found += self._find_one(wanted, for_window)
+        return list(dict.fromkeys(found))
 
     def for_logging(self) -> list[Tracker]:
-        """Where the launcher completes the summary, it is the one to log to those that it can reach."""
-        if not self._launch.launcher_reports:
-            return self.find()
-        return [each for each in self.find() if not (isinstance(each, WandbTracker) or each in self._handed_over)]
+        """The trackers that this process logs a window to. The launcher logs to those that were handed over."""
+        return [tracker for tracker in self.find() if tracker not in self._handed_over]
+
+    def wants_own_run(self) -> bool:
+        """Whether the user named a tracker whose run a helper process has to start."""
+        named = [finder for name, finder in self._finders.items() if name in (self._context.named or ())]
+        return any(finder.has_helper and not finder.active(for_window=True) for finder in named)
 
     def log_live(self, readings: list[Reading], before_finish: Callable[[], None]) -> None:
-        """To the trackers that have a method of this name. It must return at once."""
-        for tracker in self.find(for_window=False) if readings else ():
+        """Returns at once. `before_finish` is as for `before_run_finishes`."""
+        if not readings:
+            return
+        for tracker in self.find(for_window=False):
             self.has_live = True
-            if isinstance(tracker, WandbTracker):
-                tracker.rows.before_finish.add(before_finish)
-            if hasattr(tracker, "log_live"):
-                with self._warner.attempt(f"log live counters to {tracker}"):
-                    for reading in readings:
-                        tracker.log_live(reading)
-
-    def hand_over(self, upload_raw: bool) -> None:
-        launch = self._launch
-        if launch.folder and launch.launcher_reports and not launch.repeat:
-            with self._warner.attempt("hand the W&B run to the launcher"):
-                runs = [tracker.run for tracker in self._wandb_trackers()]
-                leave_runs(Path(launch.folder), runs, self._prefix, upload_raw)
-            with self._warner.attempt("hand the trackers to the launcher"):
-                stores = [tracker for tracker in self.find() if isinstance(tracker, Store)]
-                self._handed_over = leave_stores(Path(launch.folder), stores, upload_raw)
+            tracker.before_run_finishes(before_finish)
+            with self._warner.attempt(f"log live counters to {tracker}"):
+                for reading in readings:
+                    tracker.log_live(reading)
 
     def before_run_finishes(self, callback: Callable[[], None]) -> None:
-        """Called as a window opens."""
-        with self._warner.attempt("find a tracker"):
-            self._stores.window_opens()
-        for tracker in self._wandb_trackers():
-            tracker.rows.before_finish.add(callback)
+        """Call as a window opens. If the job finishes a run first, `callback` can still deliver the window to it."""
+        for finder in self._finders.values():
+            with self._warner.attempt("find a tracker"):
+                finder.window_opens()
+        for tracker in self.find():
+            tracker.before_run_finishes(callback)
+
+    def hand_over(self, upload_raw: bool) -> None:
+        """If the launcher completes the summary, tell it where to log that."""
+        launch = self._launch
+        if not launch.folder or not launch.launcher_reports or launch.repeat:
+            return
+        folder, addresses = Path(launch.folder), {}
+        for tracker in self.find():
+            with self._warner.attempt(f"hand {tracker} to the launcher"):
+                if (address := tracker.hand_over(folder)) is not None:
+                    addresses[tracker] = (type(tracker).__name__, address)
+        with self._warner.attempt("hand the trackers to the launcher"):
+            message = {"addresses": list(addresses.values()), "prefix": self._context.prefix, "upload_raw": upload_raw}
+            (folder / _HANDOVER_FILE).write_text(json.dumps(message))
+            self._handed_over = list(addresses)
 
     def settle(self) -> None:
-        for tracker in self._wandb_trackers():
-            tracker.rows.settle()
-        self._settle_stores()
+        """Wait a limited time for what is still being sent."""
+        for tracker in self._found_so_far():
+            tracker.wait()
 
     def flush(self) -> None:
-        for tracker in self._wandb_trackers():
-            tracker.rows.flush()
-        self._settle_stores()
+        """Wait likewise, and write what has been held back. For when the user will log no more."""
+        for tracker in self._found_so_far():
+            tracker.flush()
 
-    def _settle_stores(self) -> None:
-        for store in list(self._stores.known.values()):
-            store.settle()
+    def _find_one(self, wanted: Any, for_window: bool) -> list[BaseTracker]:
+        if isinstance(wanted, str):
+            finder = self._finders[wanted]
+            return finder.active(for_window) if self._context.named is None else finder.for_name(for_window)
+        for finder in self._finders.values():
+            if finder.recognizes(wanted):
+                return finder.for_object(wanted)
+        kind = LoggerTracker if hasattr(wanted, "log_metrics") else ObjectTracker
+        return [self._plain.setdefault(id(wanted), kind(self._context, wanted))]
 
-    def _targets(self, wanted: Any, for_window: bool) -> Sequence[Any]:
-        if not isinstance(wanted, str):
-            if kind_of(wanted):
-                return self._stores.of(wanted)
-            return [wanted.experiment if _is_wandb_logger(wanted) else wanted]
-        if wanted == "wandb":
-            return [] if (run := self._active_run()) is None else [run]
-        return self._stores.active(for_window) if self._named is None else self._stores.named(wanted, for_window)
-
-    def _wandb_trackers(self) -> list[WandbTracker]:
-        return [tracker for tracker in self.find() if isinstance(tracker, WandbTracker)]
-
-    def _active_run(self) -> Any:
-        run = next((each.experiment for each in self._loggers if _is_wandb_logger(each)), None)
-        run = run or getattr(sys.modules.get("wandb"), "run", None)
-        if run is None and self._named is not None and not self._starts_run:
-            self._warner.warn("trackers names W&B, but no run is active. Call wandb.init() before the window.")
-        return run
-
-    def _adapt(self, target: Any) -> Tracker:
-        if hasattr(target, "define_metric"):
-            loggers = [*self._loggers, *(self._named or ())]
-            through_logger = any(_is_wandb_logger(each) and each.experiment is target for each in loggers)
-            free = through_logger or (self.in_server and Rows.of(target).has_only_ours())
-            return WandbTracker(target, self._prefix, free, self._warner)
-        return LoggerTracker(target, self._prefix) if hasattr(target, "log_metrics") else target
+    def _found_so_far(self) -> list[BaseTracker]:
+        return [tracker for finder in self._finders.values() for tracker in list(finder.trackers.values())]
 
 
-def _is_wandb_logger(logger: object) -> bool:
-    return is_a(logger, "WandbLogger")
+class Handover:
+    """Logs from the launcher, when the summary is only complete after the job has ended, as under `--deep`.
+
+    It reads what `Trackers.hand_over` wrote in the job. Call `serve` before the job, `log` after it, and then `close`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / _HANDOVER_FILE
+        self._warner = Warner(job_goes_on=False)
+        self._receivers = {kind.__name__: kind.receiver_class(kind, self._warner) for kind in TRACKER_CLASSES.values()}
+
+    def serve(self) -> None:
+        """Call only if the job runs in this Python environment, since the libraries' versions must match."""
+        for receiver in self._receivers.values():
+            receiver.before_job()
+
+    def log(self, summary: Summary, files: list[Path], raw: list[Path]) -> None:
+        """The `raw` captures go too if the job asked for that."""
+        if not self._file.exists():
+            return
+        handed = json.loads(self._file.read_text())
+        if handed["upload_raw"]:
+            files = files + raw
+        context = Context(prefix=handed["prefix"], warner=self._warner, job_has_ended=True)
+        for name, address in handed["addresses"]:
+            self._receivers[name].send(context, address, summary, files)
+
+    def close(self, exit_code: int) -> None:
+        for receiver in self._receivers.values():
+            receiver.after_job(exit_code)

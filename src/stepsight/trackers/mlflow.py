@@ -13,62 +13,116 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from stepsight.errors import StepsightError, describe
+from stepsight.errors import SettingsError, StepsightError, describe
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.formats import clip
-from stepsight.system.messages import Warner, say
-from stepsight.trackers.background import Background
+from stepsight.system.classes import is_a
+from stepsight.system.messages import attempt_quietly, say
+from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send, require
+from stepsight.trackers.call_queue import CallQueue
 from stepsight.trackers.scalars import axis_step, chart_scalars, finding_figures, scalars, words
-from stepsight.trackers.store import FINAL_PATIENCE_S, Store, later_command
 from stepsight.trackers.tables import tables
 
 NEW_RUN = "new"  # In place of an id, on the command line.
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _MAX_TAG, _MAX_CAUSE = 5000, 300
+# MLflow's own defaults try for a quarter of an hour.
+_SHORT_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 
 
 def import_mlflow() -> Any:
-    try:
-        import mlflow
-    except ImportError:
-        raise StepsightError("logging to MLflow needs the mlflow package: pip install mlflow") from None
-    return mlflow
-
-
-def active_run_id(any_thread: bool) -> str | None:
-    """MLflow keeps an active run for each thread."""
-    fluent: Any = sys.modules.get("mlflow.tracking.fluent")
-    run = None
-    with suppress(AttributeError):  # Not imported, or so old that all threads share one run.
-        run = fluent.active_run() or (fluent._get_latest_active_run() if any_thread else None)
-    return run and str(run.info.run_id)
+    return require("mlflow", "logging to MLflow")
 
 
 def local_path(uri: str) -> Path | None:
-    """Of a store that is a file or a folder."""
+    """The file or folder that holds a store, or None for a server."""
     if found := re.fullmatch(r"sqlite:///([^?]+)|file:(?://)?([^?%]+)|((?!databricks)[^:]+)", uri):
         return Path(found[found.lastindex or 0])
     return None
 
 
 @cache
-def _thread_for(uri: str, pid: int) -> Background:
-    return Background(lasting=True)
+def _queue_for(uri: str, pid: int) -> CallQueue:
+    return CallQueue(keep_thread=True)
 
 
-class MlflowTracker(Store):
-    def __init__(self, uri: str, run: str | Callable[[], str] | None, prefix: str, warner: Warner) -> None:
+class MlflowFinder(Finder["MlflowTracker"]):
+    """Finds the run of an `MLFlowLogger`, or else the active one. A run is kept as its store's URI and its id."""
+
+    def __init__(self, tracker_class: type[MlflowTracker], context: Context) -> None:
+        super().__init__(tracker_class, context)
+        self._window_run: tuple[str, str] | None = None  # The one in which the latest window opened.
+        self._live_run: tuple[str, str] | None = None  # The one that was active at the latest reading.
+        with attempt_quietly("find an MLflow run"):  # The user is warned when there is something to log.
+            if "mlflow" in context.given:
+                import_mlflow()  # Now, since an exit handler can't.
+            self._live_run = self._active_run()
+
+    def recognizes(self, target: Any) -> bool:
+        return is_a(target, "MLFlowLogger") or (is_a(target, "Run") and hasattr(target, "info"))
+
+    def for_object(self, target: Any) -> list[MlflowTracker]:
+        if is_a(target, "MLFlowLogger"):  # Its `run_id` starts the run, where there is none yet.
+            return [self._tracker(id(target), target._tracking_uri, target._run_id or (lambda: str(target.run_id)))]
+        return [self._tracker(target.info.run_id, import_mlflow().get_tracking_uri(), target.info.run_id)]
+
+    def active(self, for_window: bool) -> list[MlflowTracker]:
+        """A window goes to the run in which it opened. A run that has ended gets one last reading."""
+        now = self._active_run()
+        if for_window:
+            run = self._window_run or now
+        else:
+            run, self._live_run = now or self._live_run, now
+        if run is None:
+            return []
+        uri, run_id = run
+        return [self._tracker(run_id, uri, run_id)]
+
+    def own(self) -> MlflowTracker:
+        return self._tracker("own", import_mlflow().get_tracking_uri(), os.environ.get("MLFLOW_RUN_ID") or None)
+
+    def window_opens(self) -> None:
+        self._window_run = self._active_run()
+
+    def _active_run(self) -> tuple[str, str] | None:
+        """MLflow keeps an active run for each thread. Under `@profiled`, any thread's will do."""
+        fluent: Any = sys.modules.get("mlflow.tracking.fluent")
+        run = None
+        with suppress(AttributeError):  # Not imported, or so old that all threads share one run.
+            run = fluent.active_run()
+            if run is None and self.context.profiles_calls:
+                run = fluent._get_latest_active_run()
+        return None if run is None else (import_mlflow().get_tracking_uri(), str(run.info.run_id))
+
+    def _tracker(self, key: Hashable, uri: str, run: str | Callable[[], str] | None) -> MlflowTracker:
+        for tracker in self.trackers.values():
+            if run is not None and tracker.run_id == run:
+                return tracker
+        if key not in self.trackers:
+            self.trackers[key] = MlflowTracker(self.context, uri, run)
+        return self.trackers[key]
+
+
+class MlflowTracker(BaseTracker):
+    """Logs to one MLflow run. All of a store's trackers send from one thread."""
+
+    finder_class = MlflowFinder
+
+    def __init__(self, context: Context, uri: str, run: str | Callable[[], str] | None) -> None:
         """`run` is an id, a call that may block to give one, or None to start a run."""
         if (path := local_path(uri)) and not path.is_absolute():  # The job may change its folder.
             uri = f"sqlite:///{path.absolute()}" if uri.startswith("sqlite:") else path.absolute().as_uri()
-        super().__init__(prefix, warner, _thread_for(uri, os.getpid()))
+        if context.job_has_ended:
+            for name, value in _SHORT_RETRIES.items():
+                os.environ.setdefault(name, value)
+        super().__init__(context, _queue_for(uri, os.getpid()))
         self._uri, self._run, self._is_own = uri, run, run is None
         self._holds_secret = bool(re.search("[@?]", uri)) and path is None
 
@@ -87,12 +141,12 @@ class MlflowTracker(Store):
     def send(self, summary: Summary, files: list[Path]) -> None:
         from mlflow.entities import RunTag
 
-        run_id, prefix = self._open(), self.prefix
+        run_id, prefix = self._open(), self.context.prefix
         earlier = self.client.get_run(run_id).data
         figures = scalars(summary, prefix) | chart_scalars(summary, prefix)
         figures = self._outdated(summary, earlier.metrics) | figures
-        said = words(summary, prefix)
-        tags = [RunTag(key, clip(text or "", _MAX_TAG)) for key, text in said.items() if text or key in earlier.tags]
+        texts = words(summary, prefix)
+        tags = [RunTag(key, clip(text or "", _MAX_TAG)) for key, text in texts.items() if text or key in earlier.tags]
         self.client.log_batch(run_id, metrics=_metrics(figures, axis_step(summary), time.time()), tags=tags)
         window = files[0].parent.name
         for file in files:
@@ -102,14 +156,16 @@ class MlflowTracker(Store):
             self._finish(run_id)
 
     def send_live(self, readings: list[Reading]) -> None:
-        batches = (_metrics(each.scalars(self.prefix), each.global_step, each.ended_at) for each in readings)
-        self.client.log_batch(self._open(), metrics=[metric for batch in batches for metric in batch])
+        run_id, metrics = self._open(), []
+        for reading in readings:
+            metrics += _metrics(reading.scalars(self.context.prefix), reading.global_step, reading.ended_at)
+        self.client.log_batch(run_id, metrics=metrics)
 
-    def later(self, folder: Path) -> str:
+    def retry_command(self, window: Path) -> str:
         uri = "..." if self._holds_secret else shlex.quote(self._uri)
-        return f"MLFLOW_TRACKING_URI={uri} {later_command(folder, '--mlflow', self.run_id or NEW_RUN, self.prefix)}"
+        return f"MLFLOW_TRACKING_URI={uri} {self.summarize_command(window, '--mlflow', self.run_id or NEW_RUN)}"
 
-    def address(self) -> dict[str, Any] | None:
+    def hand_over(self, folder: Path) -> Address | None:
         def find_run() -> None:
             try:
                 self._open()
@@ -117,8 +173,8 @@ class MlflowTracker(Store):
                 self.log_traceback("start an MLflow run", error)
 
         if self.run_id is None:
-            self._background.start(find_run, self._warner, "start an MLflow run")
-            self._background.wait(FINAL_PATIENCE_S)
+            self.queue.submit(find_run, self.context.warner, "start an MLflow run")
+            self.queue.wait(self.final_wait_s)
         return {"uri": self._uri, "run": self.run_id} if self.run_id else None
 
     def describe(self, error: Exception) -> str:
@@ -128,8 +184,11 @@ class MlflowTracker(Store):
         return clip(re.sub(r"(?<=://)\S*@|\?\S+", "", " ".join(describe(error).split())), _MAX_CAUSE)
 
     def _open(self) -> str:
-        if not isinstance(self._run, str):
-            self._run = (self._run or self._start_run)()
+        """The run's id. Getting it can ask the server."""
+        if self._run is None:
+            self._run = self._start_run()
+        elif not isinstance(self._run, str):
+            self._run = self._run()
         return self._run
 
     def _start_run(self) -> str:
@@ -148,8 +207,8 @@ class MlflowTracker(Store):
     def _outdated(self, summary: Summary, earlier: dict[str, float]) -> dict[str, float]:
         """A run shows each metric's last value, so a finding that is gone has to be overwritten."""
         gone = math.nan if summary.findings is None else 0.0
-        unknown = {f"{self.prefix}/{key}": math.nan for key in finding_figures(summary)}
-        gains = {key: gone for key in earlier if key.startswith(f"{self.prefix}/gains/")}
+        unknown = {f"{self.context.prefix}/{key}": math.nan for key in finding_figures(summary)}
+        gains = {key: gone for key in earlier if key.startswith(f"{self.context.prefix}/gains/")}
         return {key: value for key, value in (unknown | gains).items() if key in earlier}
 
     def _send_tables(self, run_id: str, summary: Summary, window: str) -> None:
@@ -164,11 +223,32 @@ class MlflowTracker(Store):
             for name, table in made.items():
                 for folder in (Path(scratch), Path(scratch, window)):
                     (folder / f"{name}.json").write_text(json.dumps(table._asdict()))
-            self.client.log_artifacts(run_id, scratch, self.prefix)
+            self.client.log_artifacts(run_id, scratch, self.context.prefix)
         listed = json.loads(self.client.get_run(run_id).data.tags.get(_TABLES_TAG, "[]"))
-        ours = [{"path": f"{self.prefix}/{name}.json", "type": "table"} for name in made]
+        ours = [{"path": f"{self.context.prefix}/{name}.json", "type": "table"} for name in made]
         if new := [each for each in ours if each not in listed]:
             self.client.set_tag(run_id, _TABLES_TAG, json.dumps(listed + new))
+
+
+def add_to_run(run: str, send: Send, context: Context) -> str:
+    """For `stepsight summarize --mlflow`. Returns a sentence on where the results went.
+
+    `run` is an id, the run's address from the browser, or "new".
+    """
+    found = re.fullmatch(r"(?:(https?://[^#]+?)/?#/.*?runs/)?([\w-]+)(?(1)(?:[/?].*)?)", run.strip())
+    if found is None:
+        raise SettingsError("--mlflow must be a run's id, its address from the browser, or `new`.")
+    uri, run_id = found[1] or import_mlflow().get_tracking_uri(), found[2]
+    is_new = run_id == NEW_RUN
+    if not is_new and (path := local_path(uri)) and not path.exists():  # MLflow would make an empty one.
+        raise StepsightError(f"{path}: there is no MLflow store. Set MLFLOW_TRACKING_URI to that of run {run_id}.")
+    tracker = MlflowTracker(context, uri, None if is_new else run_id)
+    try:
+        send(tracker)
+    except Exception as error:
+        cause = tracker.describe(error).rstrip(".")
+        raise StepsightError(f"MLflow run {run_id}: {cause}. Check the id and MLFLOW_TRACKING_URI.") from None
+    return f"added the results to MLflow run {tracker.run_id}."
 
 
 def _metrics(figures: dict[str, float], step: int | None, at: float) -> list[Any]:

@@ -11,7 +11,6 @@ from stepsight.report.view import KINDS, verdict
 from stepsight.summary import Finding, Phase, Summary
 from stepsight.summary.ranks import Ranks
 
-NO_FINDING = "none"
 _MOST_PHASES = 20
 _MAX_NAME = 100
 _SERVING = (
@@ -40,7 +39,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
         "tensor_active_pct": tensor.active_pct,
         "copy_overhead_pct": copies.overhead_pct,
         "copy_exposed_ms": summary.per_step(copies.exposed_ms) if summary.unit else None,
-        "ncu_coverage_pct": summary.ncu and summary.ncu.coverage_pct,
+        "ncu_coverage_pct": summary.ncu.coverage_pct if summary.ncu else None,
         "h2d_gb_per_s": copies.h2d.gb_per_s,
     }
     if serving := summary.serving:
@@ -58,23 +57,23 @@ def finding_figures(summary: Summary) -> dict[str, float | None]:
     """With no findings there is 0 to win, unless the GPU's timeline, which most of them need, was not recorded."""
     if summary.findings is None:
         return dict.fromkeys(("finding_count", "top_gain_ms", "top_gain_pct"))
-    top, nothing = _top(summary), None if summary.gpu.busy_pct is None else 0.0
+    top = _top(summary)
+    no_gain = None if summary.gpu.busy_pct is None else 0.0
     return {
         "finding_count": len(summary.findings),
-        "top_gain_ms": summary.per_step(top.lost_ms or None) if top else nothing,
-        "top_gain_pct": (top.lost_pct or None) if top else nothing,
+        "top_gain_ms": summary.per_step(top.lost_ms or None) if top else no_gain,
+        "top_gain_pct": (top.lost_pct or None) if top else no_gain,
     }
 
 
 def words(summary: Summary, prefix: str) -> dict[str, str | None]:
-    """Every key is always there, so that a window replaces all that an earlier one said."""
-    top = _top(summary)
-    said = {
-        "verdict": verdict(summary),
-        "top_finding": None if summary.findings is None else top.id if top else NO_FINDING,
-        "top_fix": top.fix if top else None,
-    }
-    return {f"{prefix}/{key}": text for key, text in said.items()}
+    """The text values. Every key is always there, so that a window replaces all that an earlier one said."""
+    texts = {"verdict": verdict(summary), "top_finding": None, "top_fix": None}
+    if top := _top(summary):
+        texts.update(top_finding=top.id, top_fix=top.fix)
+    elif summary.findings is not None:
+        texts["top_finding"] = "none"
+    return {f"{prefix}/{key}": text for key, text in texts.items()}
 
 
 def chart_scalars(summary: Summary, prefix: str) -> dict[str, float]:

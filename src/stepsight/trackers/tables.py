@@ -10,6 +10,7 @@ from stepsight.report.html import render_html
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
 from stepsight.summary.formats import clip, per_unit
+from stepsight.summary.ranks import Ranks
 
 MAX_KERNEL_ROWS = 1000
 _MOST_BARS = 12
@@ -29,23 +30,29 @@ _NCU_COLUMNS = (
 
 
 class Table(NamedTuple):
+    """Its fields are named as in MLflow's JSON tables."""
+
     columns: list[str]
     data: list[list[Any]]
 
 
 class Chart(NamedTuple):
+    """A bar chart."""
+
     title: str
     bars: list[tuple[str, float]]  # Labels, and milliseconds.
 
 
 def tables(summary: Summary) -> dict[str, Table]:
     """The table of findings is there even when empty, so that it replaces an earlier window's."""
-    found = {
-        "findings": summary.findings is not None and _findings(summary),
-        "kernels": bool(summary.kernel_rows) and _kernels(summary),
-        "ranks": _ranks(summary),
-    }
-    return {name: table for name, table in found.items() if table}
+    found = {}
+    if summary.findings is not None:
+        found["findings"] = _findings(summary)
+    if summary.kernel_rows:
+        found["kernels"] = _kernels(summary)
+    if summary.ranks is not None:
+        found["ranks"] = _ranks(summary.ranks)
+    return found
 
 
 def charts(summary: Summary) -> dict[str, Chart]:
@@ -87,49 +94,33 @@ def _per(summary: Summary) -> str:
 
 
 def _findings(summary: Summary) -> Table:
-    data = [
-        [
-            each.id,
-            findings.title(each),
-            summary.per_step(each.lost_ms or None),
-            each.lost_pct or None,
-            each.message,
-            each.fix,
-        ]
-        for each in summary.findings or ()
-    ]
+    data = []
+    for each in summary.findings or ():
+        gain_ms = summary.per_step(each.lost_ms or None)
+        data.append([each.id, findings.title(each), gain_ms, each.lost_pct or None, each.message, each.fix])
     return Table(["id", "finding", f"gain_ms{_per(summary)}", "gain_pct", "message", "fix"], data)
 
 
 def _kernels(summary: Summary) -> Table:
     unit = _per(summary)
-    columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct", "name"]
-    data = [
-        [
-            kernel.short_name,
-            summary.per_step(kernel.ms),
-            summary.per_step(kernel.count),
-            TENSOR_CORE_WORDS[kernel.tensor_core],
-            kernel.tensor_active_pct,
-            kernel.theoretical_occupancy_pct,
-            kernel.name,
-        ]
-        for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]
-    ]
+    columns = ["kernel", f"ms{unit}", f"count{unit}", "tensor_core", "tensor_active_pct", "occupancy_pct"]
     if summary.ncu is not None:
-        columns[-1:-1] = [*_NCU_COLUMNS, "stalls", "advice"]
-        for row, kernel in zip(data, summary.kernel_rows, strict=False):
+        columns += [*_NCU_COLUMNS, "stalls", "advice"]
+    data = []
+    for kernel in summary.kernel_rows[:MAX_KERNEL_ROWS]:
+        row: list[Any] = [kernel.short_name, summary.per_step(kernel.ms), summary.per_step(kernel.count)]
+        row += [TENSOR_CORE_WORDS[kernel.tensor_core], kernel.tensor_active_pct, kernel.theoretical_occupancy_pct]
+        if summary.ncu is not None:
             advice = "; ".join(map(counters.advice_title, kernel.advice or ())) or None
-            row[-1:-1] = [*(getattr(kernel, column) for column in _NCU_COLUMNS), counters.stalls(kernel), advice]
-    return Table(columns, data)
+            row += [*(getattr(kernel, column) for column in _NCU_COLUMNS), counters.stalls(kernel), advice]
+        data.append([*row, kernel.name])
+    return Table([*columns, "name"], data)
 
 
-def _ranks(summary: Summary) -> Table | None:
-    if (ranks := summary.ranks) is None:
-        return None
-    data: list[list[Any]] = [
-        [row.rank, *(getattr(row, name) for name in _RANK_COLUMNS), "straggler" * (row.rank == ranks.straggler)]
-        for row in ranks.rows
-    ]
+def _ranks(ranks: Ranks) -> Table:
+    data: list[list[Any]] = []
+    for row in ranks.rows:
+        status = "straggler" if row.rank == ranks.straggler else ""
+        data.append([row.rank, *(getattr(row, name) for name in _RANK_COLUMNS), status])
     data += [[rank, *[None] * len(_RANK_COLUMNS), "missing"] for rank in ranks.missing]
     return Table(["rank", *_RANK_COLUMNS, "status"], sorted(data, key=lambda row: row[0]))

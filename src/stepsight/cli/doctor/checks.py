@@ -17,7 +17,7 @@ from stepsight.errors import StepsightError
 from stepsight.launcher import working_nsys
 from stepsight.live import nvml
 from stepsight.live.dcgm import holder as dcgm_holder
-from stepsight.live.dcgm.page import shown
+from stepsight.live.dcgm.source import shown
 from stepsight.report.summary import Summary
 from stepsight.summary import SUMMARY_FILE
 from stepsight.system.switches import disabled

@@ -24,7 +24,7 @@ from stepsight.summary import SUMMARY_FILE
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn
 from stepsight.system.polling import wait_until
-from stepsight.trackers.wandb.handover import Handover
+from stepsight.trackers import Handover
 
 
 def resolve_request(request: Request, job: Job) -> Request:

@@ -18,6 +18,8 @@ MAX_MIB, MAX_LINES, MAX_LINE_CHARS = 1, 5000, 4000
 
 @dataclass(frozen=True)
 class Report:
+    """What `check` found in a counters file, and the file's text with that mended."""
+
     problems: list[Problem]
     missing: list[str]  # The fields that stepsight reads and the file doesn't turn on.
     mended: str
@@ -59,7 +61,7 @@ def check(text: str) -> Report:
     for line in read_lines(text, problems):
         if not line.is_comment:
             problems += _mend_name(line)
-        if not line.is_comment:
+        if not line.is_comment:  # Mending the name can comment the line out.
             problems += _mend_type(line)
             if (first := rows.setdefault(line.name, line)) is not line:
                 problems.append(Problem(line.number, "fault", f"{line.name} is on line {first.number} already."))
@@ -67,7 +69,8 @@ def check(text: str) -> Report:
         lines.append(line)
     missing = [field for field in FIELDS if not field.names.keys() & rows.keys()]
     added = [row for field in missing if (row := _turn_on(field, lines, problems))]
-    lines += [Line(None, ["# Added by stepsight"]), *added] if added else []
+    if added:
+        lines += [Line(None, ["# Added by stepsight"]), *added]
     problems.sort(key=lambda problem: (problem.line is None, problem.line))
     return Report(problems, [field.name for field in missing], _text(lines))
 
@@ -81,7 +84,7 @@ def _text(lines: list[Line]) -> str:
     text, after_field = [], False
     for line in lines:
         is_field = line.name.lower().startswith("dcgm_")
-        text.append("\n" * (after_field and not is_field) + f"{line}\n")
+        text.append(f"\n{line}\n" if after_field and not is_field else f"{line}\n")
         after_field = is_field
     return "".join(text)
 

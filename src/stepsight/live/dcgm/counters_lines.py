@@ -23,6 +23,8 @@ Severity = Literal["fault", "warning"]  # A warning is for what today's exporter
 
 
 class Problem(NamedTuple):
+    """Something wrong with a line of the file, or with no line something missing from it."""
+
     line: int | None
     severity: Severity
     message: str
@@ -50,17 +52,18 @@ class Line:
             cells = [cell.strip() for cell in ",".join(filter(None, cells)).replace('"', "'").split(",")]
         first, second, *rest = [*cells, "", ""]
         third = ", ".join(filter(None, rest))
-        # A quote must come right after the comma.
-        third = '"{}"'.format(third.replace('"', '""')) if re.search('[,"]', third) else third and f" {third}"
-        return f"{first},{second and f' {second}'},{third}"
+        if re.search('[,"]', third):
+            third = '"{}"'.format(third.replace('"', '""'))  # A quote must come right after the comma.
+        elif third:
+            third = f" {third}"
+        return f"{first}, {second},{third}" if second else f"{first},,{third}"
 
 
 def read_lines(text: str, problems: list[Problem]) -> Iterator[Line]:
     """The comments, and the rows that name a field. What is wrong with their form is added to `problems`."""
     if text.startswith(_BOM):
-        problems.append(
-            Problem(1, "fault", "The file starts with a byte-order mark, which the exporter reads as text.")
-        )
+        message = "The file starts with a byte-order mark, which the exporter reads as text."
+        problems.append(Problem(1, "fault", message))
     if "\r" in text.replace("\r\n", "").rstrip("\r"):
         problems.append(Problem(1, "fault", "Lines end in a bare carriage return, which the exporter doesn't take."))
     usual = Counter(_FIRST_SEPARATOR.findall(text) or ",").most_common(1)[0][0]
@@ -97,7 +100,7 @@ def _interpret(raw: str, separator: str) -> tuple[list[str], str | None]:
 def _cells(raw: str, separator: str) -> list[str]:
     """As a person would read them, without the empty ones at either end."""
     cells = next(csv.reader([raw], delimiter=separator, skipinitialspace=True))
-    if sum(map(bool, cells)) == 1 and re.search(r"[,;\t]", whole := "".join(cells).strip()) and '"' in raw:
+    if len(cells) - cells.count("") == 1 and re.search(r"[,;\t]", whole := "".join(cells).strip()) and '"' in raw:
         cells = next(csv.reader([whole], skipinitialspace=True))  # A spreadsheet held the whole line in one cell.
     cells = [" ".join(cell.replace("\ufffd", "?").replace(_BOM, "").split()) for cell in cells]
     filled = [at for at, cell in enumerate(cells) if cell.strip(",;")]
@@ -117,7 +120,7 @@ def _row_fault(raw: str, separator: str) -> str | None:
     if not _STRICT_ROW.fullmatch(raw):
         return "A quote is out of place. It must enclose a whole cell, with no space before or after it."
     if len(cells := _strict_cells(raw)) != 3:
-        advice = " Quote a help text that holds a comma." * any(cells[3:]) * bool(cells[0])
+        advice = " Quote a help text that holds a comma." if cells[0] and any(cells[3:]) else ""
         return f"The exporter wants 3 cells (field, type, help), and the line has {len(cells)}.{advice}"
     if not cells[0]:
         return "The first cell is empty, where the exporter wants the field's name."

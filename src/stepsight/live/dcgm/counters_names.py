@@ -73,6 +73,8 @@ _PARTLY_LISTED = re.compile(r"DCGM_FI_(IMEX|DEV_(NVLINK|NVSWITCH|VGPU|CONNECTX|D
 
 
 class Verdict(NamedTuple):
+    """Whether a name is surely a mistake, and if so the name that was probably meant."""
+
     mistake: bool
     meant: str | None = None
 
@@ -85,16 +87,17 @@ def judge(name: str) -> Verdict:
     """For a name that is not listed."""
     upper = re.sub(r"\W+", "_", name.upper()).strip("_")
     if is_listed(upper):
-        return Verdict(True, upper)
+        return Verdict(mistake=True, meant=upper)
     well_formed = re.fullmatch(r"DCGM_(FI|EXP)_[A-Z0-9_]+", name)
     if well_formed and _PARTLY_LISTED.fullmatch(name):
-        return Verdict(False)
+        return Verdict(mistake=False)
     words = {word for word in upper.split("_") if word.isalpha()}
     if not well_formed or not words <= _words():
-        return Verdict(True, _closest(upper, [each for each in _listed() if "#" not in each], 0.93))
+        return Verdict(mistake=True, meant=_closest(upper, [each for each in _listed() if "#" not in each], 0.93))
     # With only DCGM's words, a slip is a word left out or the wrong family: DCGM_FI_DEV_TENSOR_ACTIVE.
     slips = [each for each in BY_NAME if words - {"DEV", "PROF"} <= set(each.split("_"))]
-    return Verdict(True, meant) if (meant := _closest(upper, slips, 0.7)) else Verdict(False)
+    meant = _closest(upper, slips, 0.7)
+    return Verdict(mistake=meant is not None, meant=meant)
 
 
 def _closest(name: str, names: list[str], cutoff: float) -> str | None:

@@ -7,7 +7,8 @@ import time
 from collections import defaultdict, deque
 
 from stepsight.errors import StepsightError
-from stepsight.live.dcgm.page import GpuFigures, read_page, shown
+from stepsight.live.dcgm.page import GpuFigures, read_page
+from stepsight.live.dcgm.source import shown
 from stepsight.live.nvml import Place
 from stepsight.live.reading import Activity, mean
 from stepsight.system.messages import Warner
@@ -18,6 +19,8 @@ TIMEOUT_S = 5
 
 
 class ExporterSource:
+    """A `Source` on a dcgm-exporter. Its thread reads the page each second, until `close`."""
+
     def __init__(self, url: str, places: list[Place], warner: Warner) -> None:
         self._url, self._places, self._warner = url, places, warner
         self._polls: deque[tuple[str, Activity]] = deque()
@@ -27,7 +30,7 @@ class ExporterSource:
         threading.Thread(target=self._run, name="stepsight-dcgm", daemon=True).start()
 
     def poll(self) -> None:
-        pass
+        """Its own thread does the polling."""
 
     def take(self) -> dict[str, Activity]:
         """The means of the pages that were read since the last call.

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Field(NamedTuple):
+    """One figure, and the names that exporters give it."""
+
     figure: str  # Its attribute in GpuFigures.
     title: str
     help: str

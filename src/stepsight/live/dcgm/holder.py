@@ -21,6 +21,8 @@ _REMEDIES = {
 
 
 class Holder(NamedTuple):
+    """A DCGM process that may hold the counters."""
+
     program: str
     pid: int
     profiling: bool  # Seen to have loaded DCGM's profiling module. Only its owner and root can see that.

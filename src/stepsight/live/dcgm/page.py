@@ -11,8 +11,6 @@ from stepsight.errors import StepsightError
 from stepsight.live.dcgm.fields import BY_NAME, FIELDS
 from stepsight.live.dcgm.source import as_text, fetch, is_url, read_file, shown
 
-__all__ = ["GpuFigures", "Page", "is_page", "parse_page", "read_page", "shown"]
-
 MAX_PAGE_MIB = 64
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
@@ -50,6 +48,8 @@ class GpuFigures:
 
 @dataclass(frozen=True)
 class Page:
+    """An exporter's figures, and notes on those that are missing or doubtful."""
+
     gpus: list[GpuFigures]
     notes: list[str]
 
@@ -72,12 +72,13 @@ def parse_page(text: str, name: str) -> Page:
     broken = 0
     for sample in _SAMPLE.finditer(text):
         if not (rest := _REST.match(sample[2])):
-            broken += sample[1] in BY_NAME
+            if sample[1] in BY_NAME:
+                broken += 1
             continue
         labels, value, stamp = rest.groups()
         if labels not in by_labels:
             gpu = _identity(dict(_LABEL.findall(labels)))
-            by_labels[labels] = gpu and gpus.setdefault(tuple(gpu[label] for label in _KEY), gpu)
+            by_labels[labels] = None if gpu is None else gpus.setdefault(tuple(gpu[label] for label in _KEY), gpu)
         if (gpu := by_labels[labels]) is None or (field := BY_NAME.get(sample[1])) is None:
             continue
         # A shared GPU is listed once for each pod, and Prometheus's federation keeps a departed pod's older value.
@@ -89,15 +90,16 @@ def parse_page(text: str, name: str) -> Page:
     for key, gpu in gpus.items():  # Newer exporters give the clock for the whole GPU only.
         gpu.setdefault("sm_clock_mhz", gpus.get((*key[:3], None, None), {}).get("sm_clock_mhz"))
     found = sorted((GpuFigures(**gpu) for gpu in gpus.values()), key=_order)
-    listed = {figure for _, figure in times}
-    notes = [f"{broken} of the figures' lines are cut off or hold no number, and were left out."] * (broken > 0)
-    return Page(found, [*_notes(found, listed), *notes])
+    notes = list(_notes(found, listed={figure for _, figure in times}))
+    if broken:
+        notes.append(f"{broken} of the figures' lines are cut off or hold no number, and were left out.")
+    return Page(found, notes)
 
 
 def _identity(labels: dict[str, str]) -> dict[str, Any] | None:
     def text(*names: str) -> str | None:
         value = next(filter(None, map(labels.get, names)), None)
-        return value and re.sub(r"\\(.)", lambda found: "\n" if found[1] == "n" else found[1], value)
+        return None if value is None else re.sub(r"\\(.)", lambda found: "\n" if found[1] == "n" else found[1], value)
 
     def number(name: str) -> int | None:
         return int(labels[name]) if re.fullmatch(r"[0-9]{1,9}", labels.get(name, "")) else None
@@ -116,9 +118,8 @@ def _identity(labels: dict[str, str]) -> dict[str, Any] | None:
 
 
 def _order(gpu: GpuFigures) -> tuple[str, list[int]]:
-    return gpu.host or "", [
-        -1 if each is None else each for each in (gpu.index, gpu.gpu_instance, gpu.compute_instance)
-    ]
+    numbers = (gpu.index, gpu.gpu_instance, gpu.compute_instance)
+    return gpu.host or "", [-1 if each is None else each for each in numbers]
 
 
 def _figure(name: str, value: float) -> float | None:
@@ -156,9 +157,10 @@ def _notes(gpus: list[GpuFigures], listed: set[str]) -> Iterator[str]:
     for field in FIELDS:
         values = [getattr(gpu, field.figure) for gpu in gpus]
         if field not in absent and None in values:
+            or_paused = ", or while its profiling is paused" if field.profiling else ""
             yield (
                 f"{field.name} has no value for {values.count(None)} of {len(gpus)} GPUs. DCGM gives none where the "
-                "GPU or MIG instance lacks the field" + ", or while its profiling is paused" * field.profiling + "."
+                f"GPU or MIG instance lacks the field{or_paused}."
             )
         if field.figure.endswith("_active_pct") and any(value is not None and value > 100 for value in values):
             yield f"{field.name} is above 1, as can happen under MIG. It is shown as reported, but is too high."

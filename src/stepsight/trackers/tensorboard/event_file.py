@@ -6,7 +6,6 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,25 +14,21 @@ from typing import Any
 from stepsight.errors import StepsightError
 
 
-def open_event_file(folder: Path) -> EventFile:
-    """tensorboardX has the same messages and records, for jobs that have only that."""
-    if find_spec("tensorboard"):
-        messages, records = "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"
-    elif find_spec("tensorboardX"):
-        messages, records = "tensorboardX.proto.event_pb2", "tensorboardX.record_writer"
-    else:
-        raise StepsightError("logging to TensorBoard needs the tensorboard package: pip install tensorboard")
-    folder.mkdir(parents=True, exist_ok=True)
-    name = f"events.out.tfevents.{int(time.time()):010}.{socket.gethostname()}.{os.getpid()}.stepsight"
-    return EventFile(folder / name, import_module(messages).Event, import_module(records).masked_crc32c)
-
-
 class EventFile:
-    """The methods are those of `SummaryWriter`. Events reach the file at `flush`."""
+    """A new event file in a folder. The methods are those of `SummaryWriter`, and events reach the file at `flush`."""
 
-    def __init__(self, path: Path, event_class: Any, checksum: Callable[[bytes], int]) -> None:
-        self._path, self._event_class, self._checksum = path, event_class, checksum
-        self._events = [event_class(wall_time=time.time(), file_version="brain.Event:2")]
+    def __init__(self, folder: Path) -> None:
+        if find_spec("tensorboard"):
+            messages, records = "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"
+        elif find_spec("tensorboardX"):  # It has the same messages and records.
+            messages, records = "tensorboardX.proto.event_pb2", "tensorboardX.record_writer"
+        else:
+            raise StepsightError("logging to TensorBoard needs the tensorboard package: pip install tensorboard")
+        folder.mkdir(parents=True, exist_ok=True)
+        name = f"events.out.tfevents.{int(time.time()):010}.{socket.gethostname()}.{os.getpid()}.stepsight"
+        self._path = folder / name
+        self._event_class, self._checksum = import_module(messages).Event, import_module(records).masked_crc32c
+        self._events = [self._event_class(wall_time=time.time(), file_version="brain.Event:2")]
 
     def add_scalar(self, tag: str, value: float, step: int, walltime: float | None = None) -> None:
         self._add({"tag": tag, "simple_value": value}, step, walltime)

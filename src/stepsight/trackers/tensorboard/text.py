@@ -40,10 +40,10 @@ def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
 
 
 def _finding(summary: Summary, finding: Finding) -> str:
-    gain = ", ".join(filter(None, (findings.gain(summary, finding), findings.share(summary, finding))))
+    label = [_plain(finding.id), findings.gain(summary, finding), findings.share(summary, finding)]
     lines = [
         f"### {_prose(findings.title(finding))}",
-        f"**{_plain(finding.id)}{gain and f', {gain}'}:** {_prose(finding.message)}",
+        f"**{', '.join(filter(None, label))}:** {_prose(finding.message)}",
         f"**Fix:** {_prose(finding.fix)}",
     ]
     return "\n\n".join(lines)
@@ -52,7 +52,9 @@ def _finding(summary: Summary, finding: Finding) -> str:
 def _longest(kernels: Table, count: int) -> str:
     """Without the last column, the full name, which can fill a screen."""
     table = _table(kernels.columns[:-1], (row[:-1] for row in kernels.data[:_MOST_KERNELS]))
-    return table + f"\n\nThe page has the other {count - _MOST_KERNELS}." * (count > _MOST_KERNELS)
+    if count > _MOST_KERNELS:
+        table += f"\n\nThe page has the other {count - _MOST_KERNELS}."
+    return table
 
 
 def _bars(chart: Chart) -> str:

@@ -3,58 +3,68 @@
 from __future__ import annotations
 
 import re
-from functools import partial
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stepsight.errors import describe
 from stepsight.live.reading import Reading
-from stepsight.system.messages import Warner, log_failure
-from stepsight.summary.retention import hold_for_upload, releasing
 from stepsight.summary import Summary
-from stepsight.trackers.background import PATIENCE_S
+from stepsight.system.classes import is_a
+from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send
 from stepsight.trackers.scalars import axis_step, finding_figures, scalars, words
-from stepsight.trackers.store import KEPT, later_command
 from stepsight.trackers.tables import charts, page, tables
-from stepsight.trackers.wandb.rows import AXIS, Rows
-
-# Settings for a process that logs on a job's behalf.
-NOTHING_ABOUT_THIS_PROCESS: dict[str, Any] = {
-    "x_disable_meta": True,
-    "x_disable_stats": True,
-    "x_save_requirements": False,
-    "disable_git": True,
-    "disable_job_creation": True,
-    "save_code": False,
-    "console": "off",
-    "silent": True,
-}
+from stepsight.trackers.wandb.after_job import WandbReceiver, parse_run_path, resume_and_log
+from stepsight.trackers.wandb.rows import AXIS, FINAL_WAIT_S, Rows, when_finishing
 
 
-class WandbTracker:
-    def __init__(self, run: Any, prefix: str, counter_is_free: bool, warner: Warner) -> None:
-        """`counter_is_free` says that the run's own step counter is not the user's axis."""
-        self.run, self._prefix, self._counter_is_free = run, prefix, counter_is_free
-        self._warner = warner
-        self.rows = Rows.of(run)
+class WandbFinder(Finder["WandbTracker"]):
+    """Finds the run of a `WandbLogger`, or else `wandb.run`. It starts none in the job's process."""
+
+    has_helper = True
+
+    def recognizes(self, target: Any) -> bool:
+        return is_a(target, "WandbLogger") or hasattr(target, "define_metric")
+
+    def for_object(self, target: Any) -> list[WandbTracker]:
+        run = target.experiment if is_a(target, "WandbLogger") else target
+        if id(run) not in self.trackers:
+            has_logger = any(is_a(each, "WandbLogger") and each.experiment is run for each in self.context.given)
+            self.trackers[id(run)] = WandbTracker(self.context, run, may_commit=has_logger)
+        return [self.trackers[id(run)]]
+
+    def active(self, for_window: bool) -> list[WandbTracker]:
+        run = next((each.experiment for each in self.context.loggers if is_a(each, "WandbLogger")), None)
+        run = run or getattr(sys.modules.get("wandb"), "run", None)
+        return [] if run is None else self.for_object(run)
+
+    def for_name(self, for_window: bool) -> list[WandbTracker]:
+        found = self.active(for_window)
+        if not found and not self.context.profiles_calls:
+            self.context.warner.warn("trackers names W&B, but no run is active. Call wandb.init() before the window.")
+        return found
+
+
+class WandbTracker(BaseTracker):
+    """Logs to one W&B run. Tables and artifacts ask the server before wandb queues them, so they can block."""
+
+    finder_class = WandbFinder
+    receiver_class = WandbReceiver
+    final_wait_s = FINAL_WAIT_S
+
+    def __init__(self, context: Context, run: Any, *, may_commit: bool) -> None:
+        """`may_commit` says that the run's step counter is not the user's axis, so stepsight may advance it."""
+        self.run, self._rows, self._always_commits = run, Rows.of(run), may_commit
+        super().__init__(context, self._rows.queue)
 
     def __str__(self) -> str:
         return "W&B"
 
-    def log(self, summary: Summary, files: list[Path]) -> None:
-        """Tables and artifacts ask the server before they are queued, so the job waits only briefly for them."""
-        send = partial(self._log_or_warn, summary, files, hold_for_upload(files))
-        self.rows.background.start(send, self._warner, "log a window to W&B")
-        self.rows.background.wait(PATIENCE_S)
-
-    def log_live(self, reading: Reading) -> None:
-        add = partial(self.rows.add_live, reading, self._prefix, self._counter_is_free)
-        self.rows.background.start(add, self._warner, "log live counters to W&B")
-
     def send(self, summary: Summary, files: list[Path]) -> None:
         import wandb
 
-        figures, prefix = scalars(summary, self._prefix), self._prefix
+        prefix = self.context.prefix
+        figures = scalars(summary, prefix)
         # Even where they are None, or the run's summary would keep an earlier window's.
         figures_now = {f"{prefix}/{key}": value for key, value in finding_figures(summary).items()} | figures
         self.run.summary.update(figures_now | words(summary, prefix))  # Shown at once, even if the row waits.
@@ -64,8 +74,8 @@ class WandbTracker:
         row = figures_now | {f"{prefix}/{key}": panel for key, panel in _panels(summary, files).items()}
         if (step := axis_step(summary)) is not None:
             row[AXIS] = step
-            self.rows.define_axis(prefix)
-        self.rows.add(row, self._counter_is_free)
+            self._rows.define_axis(prefix)
+        self._rows.add(row, self._may_commit())
 
         artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self.run.id}", flags=re.ASCII), type="profile")
         artifact.metadata.update(figures)
@@ -74,18 +84,45 @@ class WandbTracker:
         self.run.log_artifact(artifact)
 
     def send_live(self, readings: list[Reading]) -> None:
+        """It never raises, since readings that were sent again would be duplicate rows."""
         for reading in readings:
-            self.log_live(reading)
+            with self.context.warner.attempt("log live counters to W&B"):
+                self._rows.add_live(reading, self.context.prefix, self._may_commit())
 
-    def _log_or_warn(self, summary: Summary, files: list[Path], hold: Path | None) -> None:
-        try:
-            with releasing(hold):
-                self.send(summary, files)
-        except Exception as error:
-            log_failure("log a window to W&B", error)
-            path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
-            later = later_command(files[0].parent, "--wandb", path, self._prefix)
-            self._warner.warn(f"could not log a window to W&B ({describe(error)}). {KEPT} {later}", kind="W&B")
+    def retry_command(self, window: Path) -> str:
+        path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
+        return self.summarize_command(window, "--wandb", path)
+
+    def before_run_finishes(self, callback: Callable[[], None]) -> None:
+        self._rows.before_finish.add(callback)
+
+    def hand_over(self, folder: Path) -> Address | None:
+        run = self.run
+        if run.disabled:
+            return None
+        finished_file = folder / f"finished-{run.id}"
+        when_finishing(run, finished_file.touch)
+        identity = {
+            "id": run.id,
+            "entity": run.entity or None,
+            "project": run.project or None,
+            "mode": "offline" if run.offline else "online",
+            "dir": run.settings.root_dir,
+        }
+        return {"identity": identity, "finished_file": str(finished_file)}
+
+    def flush(self) -> None:
+        self.wait()
+        self._rows.flush()
+
+    def _may_commit(self) -> bool:
+        """A server may never log a row for stepsight's to join."""
+        return self._always_commits or (self.context.in_server() and self._rows.has_only_ours())
+
+
+def add_to_finished_run(path: str, send: Send, context: Context) -> str:
+    """For `stepsight summarize --wandb`. Returns a sentence on where the results went."""
+    return resume_and_log(parse_run_path(path), lambda run: send(WandbTracker(context, run, may_commit=True)))
 
 
 def _panels(summary: Summary, files: list[Path]) -> dict[str, Any]:

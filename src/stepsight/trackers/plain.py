@@ -1,0 +1,46 @@
+"""Any other Lightning logger, and the user's own tracker objects.
+
+They may not be safe on another thread, so `log` and `log_live` call them directly.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from stepsight.live.reading import Reading
+from stepsight.summary import Summary
+from stepsight.trackers.base import BaseTracker, Context
+from stepsight.trackers.scalars import axis_step, scalars
+
+
+class ObjectTracker(BaseTracker):
+    """An object with `log(summary, files)`, and perhaps `log_live(reading)`."""
+
+    def __init__(self, context: Context, target: Any) -> None:
+        super().__init__(context)
+        self.target = target
+
+    def __str__(self) -> str:
+        return str(self.target)
+
+    def log(self, summary: Summary, files: list[Path]) -> None:
+        self.target.log(summary, files)
+
+    def log_live(self, reading: Reading) -> None:
+        if hasattr(self.target, "log_live"):
+            self.target.log_live(reading)
+
+
+class LoggerTracker(ObjectTracker):
+    """A Lightning logger, which gets the scalars."""
+
+    def __str__(self) -> str:
+        return type(self.target).__name__
+
+    def log(self, summary: Summary, files: list[Path]) -> None:
+        self.target.log_metrics(scalars(summary, self.context.prefix), step=axis_step(summary))
+        self.target.save()
+
+    def log_live(self, reading: Reading) -> None:
+        self.target.log_metrics(reading.scalars(self.context.prefix), step=reading.global_step)
