@@ -8,7 +8,7 @@ from support import DATA
 from traces import GEMM, analyse, kernel, own
 
 from stepsight import Summary, summarize
-from stepsight.summary import Finding, Source, Steps
+from stepsight.summary.figures import Finding, Source, Steps
 
 SLOW = Finding("input-stall", 6, "It waits.", "Set `num_workers=8`.", "The GPU waits for data", 30)
 OPAQUE = Finding("opaque-graphs", 0, "They hide.", "Trace nodes.", "CUDA graphs hide their kernels")

@@ -11,7 +11,7 @@ from traces import analyse, kernel, span
 
 from stepsight import compare
 from stepsight.analysis.noise import Estimate, Sampling, judge
-from stepsight.summary import Kernel
+from stepsight.summary.figures import Kernel
 from stepsight.summary.spread import Spread, kernel_key
 
 

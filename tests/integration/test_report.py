@@ -12,7 +12,7 @@ from traces import analyse, kernel, own
 
 from stepsight import summarize
 from stepsight.report.view import verdict
-from stepsight.summary import Advice, Finding, Ncu, Phase, SourceLine
+from stepsight.summary.figures import Advice, Finding, Ncu, Phase, SourceLine
 from stepsight.summary.ranks import Ranks
 from stepsight.summary.timeline import Label, Lane
 

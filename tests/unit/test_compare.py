@@ -13,7 +13,7 @@ from traces import GEMM, analyse, kernel, own, span
 
 from stepsight import StepsightError, compare, markers, summarize
 from stepsight.analysis.noise import Estimate, critical_t, judge, median_error_pct
-from stepsight.summary import Finding
+from stepsight.summary.figures import Finding
 
 
 def scaled(summary, factor):

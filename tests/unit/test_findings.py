@@ -25,7 +25,8 @@ from stepsight import markers
 from stepsight.analysis.findings import findings_of
 from stepsight.analysis.findings.matmul import kind_of
 from stepsight.capture.torch.call_sites import CallSites
-from stepsight.summary import Gpu, Kernel, Source, Steps, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Gpu, Kernel, Source, Steps
 
 
 def lost(summary):

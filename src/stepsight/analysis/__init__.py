@@ -22,7 +22,8 @@ from stepsight.analysis.timeline import timeline_of
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import Capture
-from stepsight.summary import Gpu, Source, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Gpu, Source
 
 
 def analyse_with_scope(

@@ -9,7 +9,7 @@ from stepsight.analysis.intervals import Intervals, covering, intersect, length,
 from stepsight.analysis.kernel_names import is_communication, uses_tensor_cores
 from stepsight.analysis.units import ms
 from stepsight.readers.tables import Capture
-from stepsight.summary import Breakdown, Kernel
+from stepsight.summary.figures import Breakdown, Kernel
 from stepsight.summary.timeline import TENSOR_CORE_KINDS
 
 

@@ -12,7 +12,7 @@ from stepsight.analysis.phases import phase_names
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import ms
 from stepsight.readers.tables import UNKNOWN
-from stepsight.summary import Phase
+from stepsight.summary.figures import Phase
 
 
 class _IntervalsByKey:

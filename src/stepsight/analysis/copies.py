@@ -8,7 +8,7 @@ from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.readers.tables import UNKNOWN, Capture
-from stepsight.summary import Copies, Transfers
+from stepsight.summary.figures import Copies, Transfers
 
 
 def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list[str]) -> Copies:

@@ -14,7 +14,8 @@ from stepsight.analysis.tensor import time_shares
 from stepsight.analysis.units import ms, pct
 from stepsight.readers.ncu import metrics
 from stepsight.readers.ncu.launches import Counters, Launch, Line
-from stepsight.summary import Gpu, Kernel, Ncu, Source, SourceLine, Stall, Steps, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Gpu, Kernel, Ncu, Source, SourceLine, Stall, Steps
 
 MAX_STALLS = 3
 MAX_LINES = 5

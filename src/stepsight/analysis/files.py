@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from stepsight.analysis.counters import analyse_counters
 from stepsight.analysis.ranks import merge_ranks
-from stepsight.analysis.ranks.capture import summarize_capture
-from stepsight.analysis.ranks.one_job import check_one_job
+from stepsight.analysis.ranks.capture import ASSUMED, summarize_capture
 from stepsight.analysis.ranks.split import CaptureRanks, ranks_in
 from stepsight.errors import StepsightError
 from stepsight.readers import read
@@ -69,5 +68,47 @@ def summarize_files(files: list[Path], whole: bool, pattern: re.Pattern[str] | N
         return analyse_counters(counters, ", ".join(counter_files))
     if len(parts) == 1:
         return next(iter(parts.values()))
-    check_one_job(parts)
+    _check_one_job(parts)
     return merge_ranks(list(parts.values()))
+
+
+def _check_one_job(parts: dict[Path, Summary]) -> None:
+    """Refuse summaries that are not of different ranks in one window of one job."""
+    owners: dict[int, Path] = {}
+    sizes: dict[int, Path] = {}
+    stages: dict[str, Path] = {}
+    spans: dict[Path, range] = {}
+    for file, summary in sorted(parts.items()):
+        if summary.ranks is None or not summary.ranks.rows or ASSUMED in summary.notes:
+            other = next(each for each in sorted(parts) if each != file)
+            raise StepsightError(
+                f"{file}: its rank is unknown, and {other} is a timeline too. Only different ranks of one job can be "
+                "merged: give captures of one rank each, with the rank in their names, as in trace-rank3.json. "
+                "For two runs, use `stepsight compare`."
+            )
+        for row in summary.ranks.rows:
+            if (other := owners.setdefault(row.rank, file)) != file:
+                raise StepsightError(
+                    f"{file}: it holds rank {row.rank}, and so does {other}. Give each rank once. For two runs or "
+                    "windows, use `stepsight compare`."
+                )
+        if summary.ranks.world_size:
+            sizes.setdefault(summary.ranks.world_size, file)
+        if summary.steps.stage:
+            stages.setdefault(summary.steps.stage, file)
+        if summary.steps.first is not None and summary.steps.count:
+            spans[file] = range(summary.steps.first, summary.steps.first + summary.steps.count)
+    for found, what in ((sizes, "a job of {} ranks"), (stages, "the stage {}")):
+        if len(found) > 1:
+            (one, file), (another, other) = list(found.items())[:2]
+            raise StepsightError(
+                f"{file}: it is from {what.format(one)}, and {other} from {what.format(another)}. "
+                "Give the ranks of one window."
+            )
+    if spans:
+        early, late = min(spans, key=lambda each: spans[each].stop), max(spans, key=lambda each: spans[each].start)
+        if spans[early].stop <= spans[late].start:
+            raise StepsightError(
+                f"{early}: it ends at step {spans[early][-1]}, and {late} begins at step {spans[late].start}. "
+                "Give the ranks of one window."
+            )

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from stepsight.analysis.kernel_names import short_name, uses_tensor_cores
-from stepsight.analysis.occupancy import theoretical_occupancy
 from stepsight.analysis.tensor import activity_by_kernel
-from stepsight.analysis.units import ms
-from stepsight.readers.tables import BLOCK, GRID, Capture
-from stepsight.summary import Kernel
+from stepsight.analysis.units import ms, round_up
+from stepsight.readers.tables import BLOCK, GRID, Capture, Device
+from stepsight.summary.figures import Kernel
 
 # Kernels with no matrix work read up to 6% on the tensor pipes, so a low reading proves nothing either way.
 CLEARLY_ACTIVE_PCT = 15
+
+_WARP = 32
+_PARTITIONS = 4  # Each has its own quarter of the register file.
+_REGISTER_UNIT = 256
 
 
 class _Shape(NamedTuple):
@@ -74,3 +77,17 @@ def _row(name: str, shapes: list[_Shape], active_pct: float | None) -> Kernel:
         block=main.block if min(main.block) > 0 else None,
         theoretical_occupancy_pct=round(sum(weighted) / time, 4) if time and len(weighted) == len(shapes) else None,
     )
+
+
+def theoretical_occupancy(device: Device | None, threads: int, registers: int, shared_bytes: int) -> float | None:
+    """The share of a multiprocessor's warps that a launch configuration lets it hold."""
+    if not (device and device.major and device.warps and device.blocks and device.registers and device.shared_bytes):
+        return None
+    if threads <= 0 or registers <= 0 or shared_bytes < 0:
+        return None
+    warps = round_up(threads, _WARP) // _WARP
+    by_registers = device.registers // _PARTITIONS // round_up(registers * _WARP, _REGISTER_UNIT) * _PARTITIONS
+    # From Ampere on, the driver reserves 1 KiB of shared memory for each block.
+    shared = round_up(shared_bytes + 1024, 128) if device.major >= 8 else round_up(shared_bytes, 256)
+    blocks = min(device.blocks, min(device.warps, by_registers) // warps, device.shared_bytes // max(shared, 1))
+    return 100 * blocks * warps / device.warps

@@ -25,7 +25,8 @@ from stepsight.errors import StepsightError
 from stepsight.readers.ncu import metrics
 from stepsight.readers.ncu.launches import Counters, Launch
 from stepsight.readers.tables import BLOCK, GRID
-from stepsight.summary import Ncu, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Ncu
 
 
 def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, file: str) -> None:

@@ -8,7 +8,7 @@ from stepsight.analysis.intervals import covering, intersect, length
 from stepsight.analysis.steps import Scope, launched_in
 from stepsight.analysis.units import duration, ms
 from stepsight.markers import PHASES
-from stepsight.summary import Phase
+from stepsight.summary.figures import Phase
 
 MAX_PHASES = 200
 

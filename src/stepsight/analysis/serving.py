@@ -12,7 +12,7 @@ from stepsight.analysis.intervals import length
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.readers.tables import UNKNOWN
-from stepsight.summary import Handler, Percentiles, Phase, Serving
+from stepsight.summary.figures import Handler, Percentiles, Phase, Serving
 
 
 def serving_figures(scope: Scope, calls: Calls, phases: dict[str, Phase], has_gpu: bool, notes: list[str]) -> Serving:

@@ -15,7 +15,7 @@ from stepsight.analysis.intervals import Intervals, contains, covering, length, 
 from stepsight.analysis.units import ms, pct
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture, rows_named
-from stepsight.summary import Steps
+from stepsight.summary.figures import Steps
 
 
 @dataclass
@@ -86,6 +86,13 @@ def launched_in(work: pd.DataFrame, spans: dict[int, Intervals]) -> NDArray[np.b
     return inside
 
 
+def ends_with_work(spans: pd.DataFrame, work: pd.DataFrame) -> NDArray[np.int64]:
+    """When each span is done: at its own end, or at that of the last work that it launched. Spans are in order."""
+    ends = spans["end"].to_numpy(np.int64, copy=True)
+    np.maximum.at(ends, np.searchsorted(spans["start"], work["launched"], side="right") - 1, work["end"].to_numpy())
+    return ends
+
+
 def _by_process(ranges: pd.DataFrame) -> dict[int, Intervals]:
     return {int(process): covering(ranges[ranges["process"] == process]) for process in ranges["process"].unique()}
 
@@ -145,11 +152,7 @@ def _window(steps: pd.DataFrame, marks: pd.DataFrame, counted: Capture) -> Inter
     for process, own in steps.groupby("process"):
         times = breaks.loc[breaks["process"] == process, "start"].to_numpy()
         runs = own.groupby(np.searchsorted(times, own["start"], side="right")).agg({"start": "min", "end": "max"})
-        launched = work[work["process"] == process]
-        gpu_end = launched["end"].groupby(np.searchsorted(runs["start"], launched["launched"], side="right") - 1).max()
-        ends = runs["end"].to_numpy().copy()
-        ends[gpu_end.index] = np.maximum(ends[gpu_end.index], gpu_end.to_numpy())
-        spans.append(runs.assign(end=ends))
+        spans.append(runs.assign(end=ends_with_work(runs, work[work["process"] == process])))
     return covering(*spans)
 
 

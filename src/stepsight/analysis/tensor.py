@@ -9,7 +9,7 @@ from stepsight.analysis.intervals import contains, intersect, length, union
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.readers.tables import Capture
-from stepsight.summary import Kernel, Tensor
+from stepsight.summary.figures import Kernel, Tensor
 
 MIN_COVERAGE = 0.8  # Of the window, by samples.
 _CLOCK_SKEW = 0.2  # Of a sample's period: how far the sampler's clock and the trace's may disagree.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepsight.analysis.calls import Calls
 from stepsight.analysis.intervals import covering
-from stepsight.analysis.steps import Scope, launched_in
+from stepsight.analysis.steps import Scope, ends_with_work, launched_in
 from stepsight.readers.tables import UNKNOWN
 
 _WORTH_SHIFTING = 0.1  # Of the step. A smaller lag of the GPU is shown as it is.
@@ -84,14 +84,10 @@ def _step_bounds(scope: Scope, steps: pd.DataFrame) -> tuple[NDArray[np.int64], 
 
     A step lasts from the end of the one before until both the host and the GPU are done with it.
     """
-    launched = np.zeros(len(steps), dtype=bool)
-    starts, ends = steps["start"].to_numpy(), steps["end"].to_numpy().copy()
-    for rows in scope.counted.work:
-        own = rows[rows["process"] == steps["process"].iloc[0]]
-        done = own["end"].groupby(np.searchsorted(starts, own["launched"], side="right") - 1).max()
-        ends[done.index] = np.maximum(ends[done.index], done.to_numpy())
-        launched[done.index] = True
-    ends = np.maximum.accumulate(ends)
+    work = pd.concat([rows[["process", "launched", "end"]] for rows in scope.counted.work])
+    work = work[work["process"] == steps["process"].iloc[0]]
+    starts, ends = steps["start"].to_numpy(), np.maximum.accumulate(ends_with_work(steps, work))
+    launched = np.isin(np.arange(len(steps)), np.searchsorted(starts, work["launched"], side="right") - 1)
     resumed = scope.window[np.maximum(np.searchsorted(scope.window[:, 0], starts, side="right") - 1, 0), 0]
     return np.maximum(np.append(starts[0], ends[:-1]), resumed), ends, launched
 

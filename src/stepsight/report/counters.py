@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stepsight.summary import Advice, Kernel, Summary
-from stepsight.summary.formats import NOT_MEASURED, as_pct
-
-COLUMNS = ["measured by ncu", "bound by", "compute", "memory", "tensor", "occupancy"]
+from stepsight.summary import Summary
+from stepsight.summary.figures import Advice, Kernel
+from stepsight.summary.formats import as_pct
 
 
 class Details(NamedTuple):
@@ -16,27 +15,6 @@ class Details(NamedTuple):
     kernel: str
     facts: list[str]
     advice: list[tuple[str, str]]
-
-
-def rows(summary: Summary) -> list[list[str]]:
-    found = [
-        [
-            kernel.short_name,
-            (kernel.verdict or NOT_MEASURED).removesuffix("-bound"),
-            *map(as_pct, (kernel.compute_pct, kernel.memory_pct, kernel.tensor_active_pct)),
-            as_pct(kernel.achieved_occupancy_pct),
-        ]
-        for kernel in measured(summary)
-    ]
-    return [row for row in found if set(row[1:]) != {NOT_MEASURED}]
-
-
-def best_advice(summary: Summary, most: int) -> list[list[str]]:
-    """The kernels with the most time to win by NVIDIA's estimate. A local estimate isn't one of the kernel's time."""
-    first = [(kernel, kernel.advice[0]) for kernel in summary.kernel_rows if kernel.advice]
-    timed = [(kernel, advice) for kernel, advice in first if advice.speedup_scope == "global" and advice.speedup_pct]
-    timed.sort(key=lambda pair: -(pair[0].ms or 0) * (pair[1].speedup_pct or 0))
-    return [[kernel.short_name, each.title or each.rule, as_pct(each.speedup_pct)] for kernel, each in timed[:most]]
 
 
 def details(summary: Summary, most: int) -> list[Details]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from stepsight.summary import Finding, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Finding
 from stepsight.summary.formats import as_ms, clip, per_unit
 
 _BUSY_ENOUGH_PCT = 75  # Under this, a run with no findings is not called healthy.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stepsight.report.view import TENSOR_CORE_WORDS
-from stepsight.summary import Kernel, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Kernel
 from stepsight.summary.formats import as_count, as_ms, as_pct, as_time
 from stepsight.summary.timeline import TENSOR_CORE_KINDS
 

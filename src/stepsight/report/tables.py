@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepsight.report import counters, serving
+from stepsight.report import counters
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
 from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit, plural
@@ -60,15 +60,32 @@ def kernels(summary: Summary, most: int) -> Table:
 
 
 def handlers(summary: Summary, most: int) -> Table:
-    return _first(serving.HANDLER_COLUMNS, serving.handler_rows(summary.serving) if summary.serving else [], most)
+    """One handler would only repeat the headlines."""
+    rows = []
+    if summary.serving and len(summary.serving.handlers) > 1:
+        for name, each in summary.serving.handlers.items():
+            times = (each.latency.p50_ms, each.latency.p95_ms, each.first_chunk.p50_ms)
+            rows.append([name, str(each.calls), str(each.failed), str(each.cancelled), *map(as_ms, times)])
+    return _first(["handlers", "calls", "failed", "cancelled", "p50", "p95", "first chunk"], rows, most)
 
 
 def measured(summary: Summary, most: int) -> Table:
-    return _first(counters.COLUMNS, counters.rows(summary), most)
+    rows = []
+    for kernel in counters.measured(summary):
+        shares = (kernel.compute_pct, kernel.memory_pct, kernel.tensor_active_pct, kernel.achieved_occupancy_pct)
+        cells = [(kernel.verdict or NOT_MEASURED).removesuffix("-bound"), *map(as_pct, shares)]
+        if set(cells) != {NOT_MEASURED}:
+            rows.append([kernel.short_name, *cells])
+    return _first(["measured by ncu", "bound by", "compute", "memory", "tensor", "occupancy"], rows, most)
 
 
 def advice(summary: Summary, most: int) -> Table:
-    return Table(["NVIDIA's advice", "rule", "est. speedup"], counters.best_advice(summary, most))
+    """The kernels with the most time to win by NVIDIA's estimate. A local estimate isn't one of the kernel's time."""
+    first = [(kernel, kernel.advice[0]) for kernel in summary.kernel_rows if kernel.advice]
+    timed = [(kernel, each) for kernel, each in first if each.speedup_scope == "global" and each.speedup_pct]
+    timed.sort(key=lambda pair: -(pair[0].ms or 0) * (pair[1].speedup_pct or 0))
+    rows = [[kernel.short_name, each.title or each.rule, as_pct(each.speedup_pct)] for kernel, each in timed[:most]]
+    return Table(["NVIDIA's advice", "rule", "est. speedup"], rows)
 
 
 def ranks(summary: Summary, most: int) -> Table:

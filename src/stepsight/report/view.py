@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stepsight.markers import SERVING
-from stepsight.report import findings, serving
+from stepsight.report import findings
 from stepsight.summary import Summary
-from stepsight.summary.formats import as_count, as_ms, as_pct, per_unit, plural
+from stepsight.summary.figures import Percentiles, Serving
+from stepsight.summary.formats import as_count, as_ms, as_pct, as_size, per_unit, plural
 
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
 KINDS = {
@@ -67,7 +68,7 @@ def headlines(summary: Summary) -> list[Headline]:
     if summary.window_ms is None:
         rows = []
     elif summary.serving:
-        rows = [Headline(*row) for row in serving.headlines(summary.serving)]
+        rows = _serving_headlines(summary.serving)
     elif steps.count is None:
         rows = [Headline("duration", as_ms(summary.window_ms), "")]
     elif steps.slowdown_pct is None:
@@ -101,6 +102,24 @@ def headlines(summary: Summary) -> list[Headline]:
             detail += f"; tensor pipes busy {as_ms(summary.per_step(ncu.tensor_ms))}{unit}"
         rows.append(Headline("measured by ncu", as_pct(ncu.coverage_pct), detail))
     return rows
+
+
+def _serving_headlines(serving: Serving) -> list[Headline]:
+    unprofiled = "" if serving.unprofiled_p50_ms is None else f"; unprofiled {as_ms(serving.unprofiled_p50_ms)}"
+    rows = [Headline("latency", as_ms(serving.latency.p50_ms), _tail(serving.latency) + unprofiled)]
+    if serving.first_chunk.p50_ms is not None:
+        rows.append(Headline("first chunk", as_ms(serving.first_chunk.p50_ms), _tail(serving.first_chunk)))
+    rows.append(
+        Headline("calls a second", f"{serving.calls_per_s:.1f}", f"with {serving.concurrency:.1f} open at a time")
+    )
+    if serving.gpu_ms_per_call is not None:
+        copied = f"{as_size(serving.h2d_bytes_per_call)} copied in and {as_size(serving.d2h_bytes_per_call)} out"
+        rows.append(Headline("GPU time a call", as_ms(serving.gpu_ms_per_call), copied))
+    return rows
+
+
+def _tail(times: Percentiles) -> str:
+    return f"median; p95 {as_ms(times.p95_ms)}, p99 {as_ms(times.p99_ms)}"
 
 
 def parts(summary: Summary) -> list[Part]:

@@ -10,24 +10,17 @@ from msgspec import Struct, field
 
 from stepsight.errors import StepsightError
 from stepsight.summary.figures import (
-    Advice,
     Breakdown,
     Copies,
-    Evidence,
     Finding,
     Gpu,
-    Handler,
     Kernel,
     Ncu,
-    Percentiles,
     Phase,
     Serving,
     Source,
-    SourceLine,
-    Stall,
     Steps,
     Tensor,
-    Transfers,
 )
 from stepsight.summary.ranks import Ranks
 from stepsight.summary.spread import Spread
@@ -35,32 +28,6 @@ from stepsight.summary.timeline import Timeline
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = [
-    "PAGE_FILE",
-    "SCHEMA_VERSION",
-    "SUMMARY_FILE",
-    "Advice",
-    "Breakdown",
-    "Copies",
-    "Evidence",
-    "Finding",
-    "Gpu",
-    "Handler",
-    "Kernel",
-    "Ncu",
-    "Percentiles",
-    "Phase",
-    "Serving",
-    "Source",
-    "SourceLine",
-    "Stall",
-    "Steps",
-    "Summary",
-    "Tensor",
-    "Transfers",
-    "window_files",
-]
 
 SCHEMA_VERSION = 1
 SUMMARY_FILE = "summary.json"

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from stepsight.summary import PAGE_FILE, SUMMARY_FILE, Source
+from stepsight.summary import PAGE_FILE, SUMMARY_FILE
+from stepsight.summary.figures import Source
 from stepsight.summary.rank_folders import rank_folders, rank_of
 
 _WINDOW_FOLDER = re.compile(r"\d{8}-\d{6}-([a-z]+-)?(step\d{6,}|pid\d+|ncu)(-\d+)?")

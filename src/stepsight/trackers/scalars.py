@@ -8,7 +8,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from stepsight.report.view import KINDS, verdict
-from stepsight.summary import Finding, Phase, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Finding, Phase
 from stepsight.summary.ranks import Ranks
 
 _MOST_PHASES = 20

@@ -9,8 +9,8 @@ from stepsight.analysis.compare.headline import headline
 from stepsight.analysis.compare.run import Run
 from stepsight.analysis.compare.tables import kernel_changes, phase_changes
 from stepsight.analysis.findings import RULES
-from stepsight.summary import Breakdown, Finding
 from stepsight.summary.comparison import Comparison, Figure, FindingChange, Unit
+from stepsight.summary.figures import Breakdown, Finding
 
 _SERVING = (
     "serving.latency.p95_ms",

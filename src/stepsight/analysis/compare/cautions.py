@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stepsight.analysis.compare.run import Run
-from stepsight.summary import Serving
+from stepsight.summary.figures import Serving
 
 _UNLIKE_LOAD = 1.25
 _HOLDS = {"step": "steps", "call": "a server's calls", "capture": "no steps", "launch": "no steps"}

@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 from stepsight.analysis.noise import Estimate
-from stepsight.summary import Phase, Summary
+from stepsight.summary import Summary
 from stepsight.summary.comparison import Side, Unit
+from stepsight.summary.figures import Phase
 from stepsight.summary.spread import Spread
 
 

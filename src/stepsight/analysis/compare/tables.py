@@ -9,8 +9,8 @@ from typing import Literal
 from stepsight.analysis.compare.run import Run
 from stepsight.analysis.kernel_names import normalized_name
 from stepsight.analysis.noise import Estimate, judge
-from stepsight.summary import Kernel, Phase
 from stepsight.summary.comparison import Change, KernelChange, PhaseChange
+from stepsight.summary.figures import Kernel, Phase
 from stepsight.summary.spread import kernel_key
 
 # A part drifts more between runs than the whole step does.
@@ -31,15 +31,16 @@ def phase_changes(before: Run, after: Run, step_ms: float) -> tuple[list[PhaseCh
     )
     rows = []
     for name, (was, became) in pairs.items():
-        host = judge(was["host"], became["host"], HOST_DRIFT_PCT, tests, least)
-        gpu, copy = (
-            judge(was[part], became[part], GPU_DRIFT_PCT, tests, least) if part in was and part in became else None
-            for part in ("gpu", "copy")
-        )
-        rows.append(PhaseChange(name, _status(name in old, name in new), host, gpu, copy))
+        host = judge(was["host"], became["host"], HOST_DRIFT_PCT, tests=tests, least_ms=least)
+        on_gpu = {
+            part: judge(was[part], became[part], GPU_DRIFT_PCT, tests=tests, least_ms=least)
+            for part in (was.keys() & became.keys()) - {"host"}
+        }
+        status = _status(name in old, name in new)
+        rows.append(PhaseChange(name, status, host=host, gpu=on_gpu.get("gpu"), copy=on_gpu.get("copy")))
     rows.sort(key=lambda row: min(_largest_change_first(each) for each in (row.host, row.gpu, row.copy) if each))
     then, now = _outside(before), _outside(after)
-    return rows, judge(then, now, HOST_DRIFT_PCT, tests, least) if rows and then and now else None
+    return rows, judge(then, now, HOST_DRIFT_PCT, tests=tests, least_ms=least) if rows and then and now else None
 
 
 def _phase(run: Run, name: str, phase: Phase | None) -> dict[str, Estimate]:
@@ -70,7 +71,7 @@ def kernel_changes(before: Run, after: Run, per_launch: bool) -> list[KernelChan
             status=_status(bool(old), bool(new)),
             before_count=round(sum(row.count for row in old) * (1 if per_launch else before.scale), 4),
             after_count=round(sum(row.count for row in new) * (1 if per_launch else after.scale), 4),
-            time=judge(old_time, new_time, GPU_DRIFT_PCT, tests, least),
+            time=judge(old_time, new_time, GPU_DRIFT_PCT, tests=tests, least_ms=least),
         )
         for (old, new), (old_time, new_time) in zip(pairs, times, strict=True)
     ]

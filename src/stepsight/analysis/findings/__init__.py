@@ -8,7 +8,8 @@ from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.units import pct
 from stepsight.readers.tables import Capture
-from stepsight.summary import Finding, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Finding
 
 # The modules of this package that have `RULES`. Findings with equal gains keep this order.
 RULE_MODULES = (

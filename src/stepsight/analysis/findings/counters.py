@@ -6,7 +6,7 @@ from stepsight.analysis.findings.matmul import kind_of
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.launch_figures import LATENCY_BOUND_BELOW_PCT
-from stepsight.summary import Evidence, Kernel
+from stepsight.summary.figures import Evidence, Kernel
 
 LOW_OCCUPANCY_PCT = 30
 MANY_EXCESSIVE_SECTORS_PCT = 20

@@ -13,7 +13,7 @@ from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
 from stepsight.analysis.units import duration, ms
-from stepsight.summary import Evidence
+from stepsight.summary.figures import Evidence
 from stepsight.summary.formats import as_time
 
 MANY_SYNCS = 5  # In a step.

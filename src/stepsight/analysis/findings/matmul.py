@@ -7,7 +7,7 @@ import re
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
 from stepsight.analysis.units import pct, round_up
 from stepsight.readers.tables import Operator
-from stepsight.summary import Evidence, Kernel
+from stepsight.summary.figures import Evidence, Kernel
 
 # How many times faster the kernels are taken to become. Both lie below what the data sheets would give.
 FP32_SPEEDUP, ALIGNED_SPEEDUP = 5, 3

@@ -8,7 +8,8 @@ from typing import Literal
 
 from stepsight.analysis.findings.losses import Losses
 from stepsight.readers.tables import Capture
-from stepsight.summary import Evidence, Kernel, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Evidence, Kernel
 from stepsight.summary.formats import as_size, as_time, per_unit
 
 Cause = Literal["kernels", "copies", "communication", "input", "host"]

@@ -9,7 +9,7 @@ from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.units import duration, ms
 from stepsight.readers.tables import Capture
-from stepsight.summary import Evidence
+from stepsight.summary.figures import Evidence
 
 _PREFETCH = "copy the next batch on a second `torch.cuda.Stream` while this one is computed"
 

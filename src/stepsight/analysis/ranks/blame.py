@@ -10,7 +10,8 @@ from stepsight.analysis.findings import QUIET_BELOW_PCT, RULES
 from stepsight.analysis.findings.rule import Cause
 from stepsight.analysis.ranks.straggler import Straggler
 from stepsight.analysis.units import pct
-from stepsight.summary import Evidence, Finding, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Evidence, Finding
 from stepsight.summary.formats import as_ms, clip, per_unit
 from stepsight.summary.ranks import Rank, name_ranks
 

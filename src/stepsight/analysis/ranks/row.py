@@ -11,7 +11,7 @@ from stepsight.analysis.intervals import Intervals, covering, intersect, length,
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.phases import phase_names
 from stepsight.analysis.ranks.split import without
-from stepsight.analysis.steps import Scope, launched_in
+from stepsight.analysis.steps import Scope, ends_with_work, launched_in
 from stepsight.analysis.units import duration, ms
 from stepsight.readers.tables import UNKNOWN, Capture, rows_named
 from stepsight.summary import Summary
@@ -94,10 +94,7 @@ def _step_times(scope: Scope, waiting: Intervals | None) -> StepTimes | None:
     ends, numbers = window[-1:, 1], None
     if steps is not None:
         work = pd.concat([rows[["launched", "end"]] for rows in scope.counted.work])
-        last = work["end"].groupby(np.searchsorted(steps["start"], work["launched"], side="right") - 1).max()
-        ends = steps["end"].to_numpy().copy()
-        ends[last.index] = np.maximum(ends[last.index], last.to_numpy())
-        ends = np.maximum.accumulate(ends)[:MAX_STEPS]
+        ends = np.maximum.accumulate(ends_with_work(steps, work))[:MAX_STEPS]
         numbers = None if (steps["number"] == UNKNOWN).any() else steps["number"].iloc[:MAX_STEPS].tolist()
     edges = np.append(window[0, 0], ends)
     return StepTimes(numbers, _between(window, edges), None if waiting is None else _between(waiting, edges))

@@ -9,10 +9,9 @@ from pathlib import Path
 from stepsight.errors import StepsightError
 from stepsight.readers.ncu import log, metrics
 from stepsight.readers.ncu.cells import Numbers
-from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows
+from stepsight.readers.ncu.csv_rows import NAME_COLUMNS, Row, Rows, realigned, untransposed
 from stepsight.readers.ncu.launches import Counters, Launch
-from stepsight.readers.ncu.reshape import realigned, untransposed
-from stepsight.summary import Advice
+from stepsight.summary.figures import Advice
 
 MAX_LINE_CHARACTERS = 2**24
 
@@ -131,9 +130,8 @@ class _Reader:
         self._after_header.discard(key)
         launch = self._open[key][0]
         if rule := cells.get("rule name"):
-            advice = Advice(
-                rule, None, cells.get("rule description", ""), None, cells.get("estimated speedup type") or None
-            )
+            message, scope = cells.get("rule description", ""), cells.get("estimated speedup type") or None
+            advice = Advice(rule, title=None, message=message, speedup_pct=None, speedup_scope=scope)
             self._speedups.append((line, advice, cells.get("estimated speedup", "")))
             launch.add_rule(advice, actionable=cells.get("rule type", "").upper() in ("OPT", "WRN"))
         elif text:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from stepsight.summary import Advice
+from stepsight.summary.figures import Advice
 
 Line = tuple[str, int, str | None]  # A source file, a line's number, and its text if the report holds it.
 

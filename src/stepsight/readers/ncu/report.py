@@ -16,7 +16,7 @@ from stepsight.errors import StepsightError
 from stepsight.readers.ncu import extract, log, metrics
 from stepsight.readers.ncu.importer import import_report
 from stepsight.readers.ncu.launches import Counters, Launch
-from stepsight.summary import Advice
+from stepsight.summary.figures import Advice
 from stepsight.system.progress import Progress
 from stepsight.system.tools import own_python_path
 
@@ -76,7 +76,7 @@ def _add(counters: Counters, found: dict[str, Any]) -> None:
         message = _MARKUP.sub(lambda link: link[1] or link[2] or "", rule["message"]).strip()
         scope, speedup = _SCOPES.get(rule["scope"]), rule["speedup"]
         speedup = round(speedup, 2) if scope and speedup is not None and math.isfinite(speedup) else None
-        advice = Advice(rule["rule"], rule["title"], message, speedup, scope)
+        advice = Advice(rule["rule"], title=rule["title"], message=message, speedup_pct=speedup, speedup_scope=scope)
         launch.add_rule(advice, actionable=rule["kind"] in (_OPTIMIZATION, _WARNING))
     for file, line, text, samples in found["samples"]:
         counters.samples[launch.name][file, line, text] += samples

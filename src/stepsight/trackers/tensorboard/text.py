@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stepsight.report import findings, view
-from stepsight.summary import Finding, Summary
+from stepsight.summary import Summary
+from stepsight.summary.figures import Finding
 from stepsight.summary.formats import NOT_MEASURED, clip
 from stepsight.trackers.tables import Chart, Table, charts, tables
 
