@@ -20,6 +20,7 @@ from stepsight.system.switches import OFF
 
 DEFAULT_OUT_DIR = "stepsight-out"
 LIVE_OPTIONS = ("live_interval_s", "dcgm_url", "prometheus")
+OVERRIDDEN_BY_VARIABLES = (*LIVE_OPTIONS, "ranks", "rank_wait_s")
 
 _OPTIONS = list_options(ServerOptions)
 
@@ -87,7 +88,7 @@ def read_variable(name: str, text: str) -> Any:
 
 def _read_variables() -> dict[str, Any]:
     values = {}
-    for name in (*LIVE_OPTIONS, "ranks", "rank_wait_s"):
+    for name in OVERRIDDEN_BY_VARIABLES:
         if text := os.environ.get(variable_for(name), "").strip():
             try:
                 values[name] = read_variable(name, text)
