@@ -32,7 +32,8 @@ SAFETY_NET = (
     "session.sigterm.guard._Deadline._await_signal",
     *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
     *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),
-    *("frontends.lightning.steps._ProfilerPatch._handle", "frontends.lightning.steps.LightningSteps.pause"),
+    *(f"frontends.lightning.steps._ProfilerPatch.{name}" for name in ("__call__", "_handle")),
+    "frontends.lightning.steps.LightningSteps.pause",
 )
 SERVER_PARTS = (
     "capture",
