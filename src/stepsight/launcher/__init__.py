@@ -20,7 +20,7 @@ from stepsight.system.switches import disabled
 __all__ = ["describe_launch", "launch", "working_nsys"]
 
 
-def launch(command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False) -> NoReturn:
+def launch(command: list[str], flags: dict[str, Any], request: Request, deep: bool) -> NoReturn:
     """Run the command with `flags` laid over its own settings, and end as it ends."""
     job = Job(_find_program(command[0]), command, Launch(flags))
     if disabled():
@@ -29,7 +29,7 @@ def launch(command: list[str], flags: dict[str, Any], request: Request | None = 
     if tool == "nsys" or (tool == "ncu" and not _is_other_rank()):
         try:
             with private_folder() as folder:
-                code = _run(job.with_launch(Launch(flags, folder=str(folder))), request or Request(), deep)
+                code = _run(job.with_launch(folder=str(folder)), request, deep)
             exit_like(code)
         except NotLaunched as error:
             if deep:
@@ -39,11 +39,9 @@ def launch(command: list[str], flags: dict[str, Any], request: Request | None = 
     _exec(job, job.with_flags(tool="torch").environment())
 
 
-def describe_launch(
-    command: list[str], flags: dict[str, Any], request: Request | None = None, deep: bool = False
-) -> str:
+def describe_launch(command: list[str], flags: dict[str, Any], request: Request, deep: bool) -> str:
     """The commands that `launch` would run."""
-    return describe(Job(_find_program(command[0]), command, Launch(flags)), request or Request(), deep)
+    return describe(Job(_find_program(command[0]), command, Launch(flags)), request, deep)
 
 
 def _run(job: Job, request: Request, deep: bool) -> int:

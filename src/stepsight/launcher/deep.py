@@ -42,7 +42,7 @@ def deep_request(request: Request) -> Request:
 
 def deep_job(job: Job) -> Job:
     """The job as both passes run it: it ends after its window, and leaves the summary to the launcher."""
-    job = job.with_launch(replace(job.launch, launcher_reports=True, no_checkpoints=True))
+    job = job.with_launch(launcher_reports=True, no_checkpoints=True)
     return job.with_flags(stop_after_window=True, every=None)
 
 
@@ -110,10 +110,10 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         if run.aborted_with_nothing:
             summary.notes.insert(0, f"ncu added nothing to this summary: {ending.aborted_because}")
             return ending
-        if run.measurement is None:
+        if run.window.measurement is None:
             raise StepsightError("the second run did not reach its window.")
-        notes, _ = run.measurement.outcome()
-        copy_report(run.measurement.report, folder)
+        notes, _ = run.window.measurement.outcome()
+        copy_report(run.window.measurement.report, folder)
         merge_counters(summary, kernels, read_report(folder / REPORT_FILE), REPORT_FILE)
         conclude(capture, scope, summary)
         if ending.aborted_because:

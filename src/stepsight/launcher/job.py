@@ -84,17 +84,17 @@ class Job:
         assert self.launch.folder is not None
         return self.launch.folder
 
-    def with_launch(self, launch: Launch) -> Job:
-        return replace(self, launch=launch)
+    def with_launch(self, **changes: Any) -> Job:
+        return replace(self, launch=replace(self.launch, **changes))
 
     def with_flags(self, **flags: Any) -> Job:
-        return self.with_launch(replace(self.launch, flags=self.flags | flags))
+        return self.with_launch(flags=self.flags | flags)
 
     def repeated(self) -> Job:
         """The job as it runs a second time: with no tracker run of its own."""
         folders = (str(Path(__file__).with_name("repeat")), os.environ.get("PYTHONPATH"))
         variables = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
-        return replace(self, launch=replace(self.launch, repeat=True), variables=variables).with_flags(trackers=[])
+        return replace(self, variables=variables).with_launch(repeat=True).with_flags(trackers=[])
 
     def environment(self) -> dict[str, str]:
         own = {name: value for name, value in os.environ.items() if name != WATCHED}
@@ -208,10 +208,9 @@ def run_job(
         "tool_environment": given_to_tool,
         "overrides": overrides,
     }
-    forwarder = SignalForwarder()
     pid = None
-    try:
-        with link.makefile("rb", buffering=0) as answers:
+    with SignalForwarder() as forwarder, link.makefile("rb", buffering=0) as answers:
+        try:
             try:
                 socket.send_fds(link, [b"."], job.files)
                 link.sendall(json.dumps(spec).encode() + b"\n")
@@ -221,20 +220,15 @@ def run_job(
             forwarder.send_to(pid)
             deadline = _EndDeadline(pid, job)
             with watching_job(job.folder, pid):
-                code = _wait_for_job(pid, answers, checks=[deadline.check, check_tool])
-        if code is None:
-            warn(f"{tool} died, and the job's exit status was lost with it.")
-            code = 1
+                code = _wait_for_job(pid, answers, tool=tool, checks=[deadline.check, check_tool])
+        except ToolLost as lost:
+            warn(f"{lost} The job can't go on without it, so it is being ended. Whatever was measured is kept.")
+            _abort(job, pid)
+            return Ending(1, aborted_because=str(lost))
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
         wait_until(lambda: not processes.exists(-pid), _STRAGGLER_WAIT_S)
         return Ending(0 if deadline.passed else code, forwarder.interrupted)
-    except ToolLost as lost:
-        warn(f"{lost} The job can't go on without it, so it is being ended. Whatever was measured is kept.")
-        _abort(job, pid)
-        return Ending(1, aborted_because=str(lost))
-    finally:
-        forwarder.remove()
 
 
 def _abort(job: Job, group: int | None) -> None:
@@ -257,16 +251,13 @@ def _abort(job: Job, group: int | None) -> None:
 
 def run_without_tool(job: Job) -> Ending:
     """Run the job as the launcher's own child, and pass signals on to it until it ends."""
-    forwarder = SignalForwarder()
-    try:
+    with SignalForwarder() as forwarder:
         process = subprocess.Popen(
             job.command, executable=job.program, env=job.environment(), close_fds=False, start_new_session=True
         )
         forwarder.send_to(process.pid)
         with watching_job(job.folder, process.pid):
             return Ending(process.wait(), forwarder.interrupted)
-    finally:
-        forwarder.remove()
 
 
 def release(link: socket.socket) -> None:
@@ -311,8 +302,8 @@ def _read_number(answers: socket.SocketIO, while_waiting: Callable[[], None]) ->
     return int(answers.readline())
 
 
-def _wait_for_job(pid: int, answers: socket.SocketIO, checks: list[Callable[[], None]]) -> int | None:
-    """Return the job's exit code, or None if that was lost with the supervisor."""
+def _wait_for_job(pid: int, answers: socket.SocketIO, tool: str, checks: list[Callable[[], None]]) -> int:
+    """Return the job's exit code. `checks` are called every POLL_INTERVAL_S until then."""
     code = None
 
     def poll() -> None:
@@ -327,4 +318,7 @@ def _wait_for_job(pid: int, answers: socket.SocketIO, checks: list[Callable[[], 
     while code is None and processes.send(pid, 0):
         time.sleep(POLL_INTERVAL_S)
         poll()
+    if code is None:
+        warn(f"{tool} died, and the job's exit status was lost with it.")
+        return 1
     return code

@@ -74,7 +74,7 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
         session.check_room()
     except StepsightError as error:
         raise NotLaunched(str(error)) from None
-    job = job.with_launch(replace(job.launch, nsys=NsysLaunch(nsys, session.name, session.environment)))
+    job = job.with_launch(nsys=NsysLaunch(nsys, session.name, session.environment))
     own: list[int] = []
     try:
         with _launch(session) as link:

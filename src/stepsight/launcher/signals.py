@@ -28,7 +28,7 @@ def block_scheduler_signals() -> None:
 
 
 class SignalForwarder:
-    """Passes the launcher's signals on to the job, from when it is made until `remove`. For the main thread only.
+    """Passes the launcher's signals on to the job, during its `with` block. For the main thread only.
 
     It holds signals back until `send_to` gives the job's pid. `terminated` says that SIGTERM was passed on, and
     `interrupted` that SIGTERM, SIGINT or SIGQUIT was.
@@ -39,14 +39,17 @@ class SignalForwarder:
         self.interrupted = False
         self._pid: int | None = None
         self._held: list[int] = []
+
+    def __enter__(self) -> SignalForwarder:
         self._before = {number: signal.signal(number, self._forward) for number in (*_TO_GROUP, *_TO_PROCESS)}
+        return self
 
     def send_to(self, pid: int) -> None:
         self._pid = pid
         while self._held:
             self._forward(self._held.pop(0))
 
-    def remove(self) -> None:
+    def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
         while self._held:

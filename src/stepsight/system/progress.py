@@ -31,19 +31,15 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._shown is not None:
+            self._show()
+            if self._redraw:
+                write("\n")
 
     def update(self, done: int, total: int | None) -> None:
         self._latest = (done, total)
         if time.monotonic() >= self._due:
             self._show()
-
-    def close(self) -> None:
-        if self._shown is not None:
-            self._show()
-            if self._redraw:
-                write("\n")
-        self._latest = self._shown = None
 
     def _show(self) -> None:
         if self._latest is None or self._latest == self._shown:

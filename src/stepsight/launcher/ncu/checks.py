@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from stepsight.capture.external import tool_attached
 from stepsight.config.launch import Launch
 from stepsight.config.settings import Selection
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.launcher.job import NotLaunched
+from stepsight.launcher.job import NotLaunched, start_tool
 from stepsight.launcher.ncu import trial_job
 from stepsight.launcher.ncu.commands import LOCAL_SOCKET, NO_WAIT, Commands
 from stepsight.launcher.ncu.measurement import Measurement
@@ -117,14 +116,8 @@ def _try_attaching(ncu: str) -> bool:
     settings = [f"{name}={value}" for name, value in (LOCAL_SOCKET | NO_WAIT).items()]
     with tempfile.TemporaryDirectory(prefix="stepsight-", dir=os.environ.get(WATCHED)) as name:
         folder = Path(name)
-        trial = subprocess.Popen(
-            [*commands.launch(), "env", *settings, sys.executable, "-I", "-S", trial_job.__file__, str(folder)],
-            env=tool_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        job = ["env", *settings, sys.executable, "-I", "-S", trial_job.__file__, str(folder)]
+        trial = start_tool([*commands.launch(), *job], tool_environment(), output=Path(os.devnull))
         measurement = Measurement(commands, Selection(launch_count=1), folder / "trial.ncu-rep", folder)
         ready = folder / "ready"  # A link to the trial job's pid.
         attached = False

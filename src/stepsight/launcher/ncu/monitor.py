@@ -6,12 +6,10 @@ can't go on without it, and `run_job` ends the run.
 
 from __future__ import annotations
 
-import array
-import fcntl
 import os
 import re
+import select
 import shutil
-import termios
 from contextlib import suppress
 from pathlib import Path
 
@@ -92,7 +90,6 @@ def _pipe_folder(pid: int) -> Path | None:
 
 
 def _has_unread_data(pipe: Path) -> bool:
-    size = array.array("i", [0])
-    with suppress(OSError), open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as opened:
-        fcntl.ioctl(opened, termios.FIONREAD, size)
-    return size[0] > 0
+    with suppress(OSError), open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as opened:
+        return bool(select.select([opened], [], [], 0)[0])
+    return False

@@ -45,7 +45,7 @@ def measure_job(request: Request, job: Job) -> int:
     handover = Handover(Path(job.folder))
     code = 1
     if request.reruns:
-        job = job.with_launch(replace(job.launch, launcher_reports=True))
+        job = job.with_launch(launcher_reports=True)
         if job.shares_this_python() and not request.from_start:
             handover.serve()
     try:
@@ -56,11 +56,11 @@ def measure_job(request: Request, job: Job) -> int:
                 _discard(run)
             elif request.from_start:
                 _report(run, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
-            elif run.steps is None:
-                if not run.window_closed:  # Or else the job has said why.
+            elif run.window.steps is None:
+                if not run.window.closed:  # Or else the job has said why.
                     warn(f"{NO_WINDOW} To measure from the program's start, add --from-start.")
             elif request.reruns:
-                _report(run, handover, under=run.out_dir)
+                _report(run, handover, under=run.window.out_dir)
             elif _left_unfinished(run):
                 _report(run, handover)
         return code
@@ -83,39 +83,39 @@ def _announce(request: Request, job: Job) -> None:
 
 def _discard(run: NcuRun) -> None:
     """Remove a report with no launch in it, and the window's folder if that leaves it empty."""
-    if run.measurement is not None:
-        run.measurement.report.unlink(missing_ok=True)
-    if run.out_dir is not None:
-        remove_if_empty(run.out_dir)
+    if run.window.measurement is not None:
+        run.window.measurement.report.unlink(missing_ok=True)
+    if run.window.out_dir is not None:
+        remove_if_empty(run.window.out_dir)
 
 
 def _left_unfinished(run: NcuRun) -> bool:
     """Wait for the job's analysis process, and say whether the window is still the launcher's to summarize."""
-    assert run.out_dir is not None
-    report = run.out_dir / REPORT_FILE
+    assert run.window.out_dir is not None
+    report = run.window.out_dir / REPORT_FILE
     wait_until(lambda: not processes.with_argument(str(report)), ANALYSIS_TIMEOUT_S)
-    if (run.out_dir / SUMMARY_FILE).exists():
+    if (run.window.out_dir / SUMMARY_FILE).exists():
         return False
-    return run.ending.aborted_because is not None or not run.window_closed
+    return run.ending.aborted_because is not None or not run.window.closed
 
 
 def _report(run: NcuRun, handover: Handover, under: Path | None = None) -> None:
     """Save, show and log the summary: in a new folder under `under`, or else in the window's own."""
-    assert run.measurement is not None
-    notes, _ = run.measurement.outcome()
+    assert run.window.measurement is not None
+    notes, _ = run.window.measurement.outcome()
     if run.ending.aborted_because:
         notes.insert(0, f"The job was ended early: {run.ending.aborted_because}")
-    elif run.ending.interrupted or (run.steps is not None and not run.window_closed):
+    elif run.ending.interrupted or (run.window.steps is not None and not run.window.closed):
         notes.append(
             "The capture was interrupted: the job ended while ncu was measuring, so later launches are missing. "
             "Let it run on, or shorten the capture with --launch-count or --kernel."
         )
-    steps = run.steps or {}
+    steps = run.window.steps or {}
     name = f"step{steps['first']:06}" if steps else "ncu"
-    written = run.measurement.report
+    written = run.window.measurement.report
     copy = partial(shutil.copyfile, written)
     with saving_elsewhere_on_failure(REPORT_FILE, copy, written.parent):
-        folder = run.out_dir if under is None else new_folder(under, steps.get("stage"), name)
+        folder = run.window.out_dir if under is None else new_folder(under, steps.get("stage"), name)
         assert folder is not None
         report = folder / REPORT_FILE
         if written != report:

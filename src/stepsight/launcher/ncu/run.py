@@ -6,9 +6,8 @@ import re
 import secrets
 import socket
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.settings import Selection
@@ -45,15 +44,12 @@ class NcuRun:
     """What a job under ncu left behind."""
 
     ending: Ending
-    measurement: Measurement | None
-    steps: dict[str, Any] | None  # Those of the window, if one opened.
-    out_dir: Path | None  # The window's folder, or its parent where the job makes none.
-    window_closed: bool
+    window: WindowServer  # It has stopped serving, and holds the measurement and the window's details.
 
     @property
     def aborted_with_nothing(self) -> bool:
         """Whether the run was ended early, and there is no launch to summarize. The user has been told why."""
-        measured = self.measurement is not None and self.measurement.has_results()
+        measured = self.window.measurement is not None and self.window.measurement.has_results()
         return self.ending.aborted_because is not None and not measured
 
 
@@ -76,7 +72,7 @@ def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
     if not commands.attaches:
         direct = Measurement(commands, selection_of(job), report=folder / REPORT_FILE, folder=folder)
     if not commands.request.from_start:
-        job = job.with_launch(replace(job.launch, ncu_socket=address, ncu_attaches=commands.attaches))
+        job = job.with_launch(ncu_socket=address, ncu_attaches=commands.attaches)
     idle = IdleNcus(commands, folder)
     with ExitStack() as cleanup:
         server = cleanup.enter_context(listen(name))
@@ -125,6 +121,4 @@ def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
                 windows.measurement.close(grace_s)
             idle.close()
             processes.reap()
-    return NcuRun(
-        ending, windows.measurement, steps=windows.steps, out_dir=windows.out_dir, window_closed=windows.closed
-    )
+    return NcuRun(ending, windows)
