@@ -73,6 +73,7 @@ def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
         direct = Measurement(commands, selection_of(job), report=folder / REPORT_FILE, folder=folder)
     if not commands.request.from_start:
         job = job.with_launch(ncu_socket=address, ncu_attaches=commands.attaches)
+    job.launch.replies.forget_ending()  # Before ncu starts, since its progress thread can ask for the job's end.
     idle = IdleNcus(commands, folder)
     with ExitStack() as cleanup:
         server = cleanup.enter_context(listen(name))
@@ -87,7 +88,6 @@ def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
             direct.show_progress(when_full=job.launch.replies.ask_for_sigterm if ends_when_full else None)
 
         def run_pass(link: socket.socket, job: Job) -> Ending:
-            job.launch.replies.forget_ending()
             monitor = NcuMonitor(supervisor=peer_pid(link), session=ncu.pid, windows=windows, direct=direct)
             cleanup.callback(monitor.remove_pipes)
             given, overrides = tool_environment(), LOCAL_SOCKET if commands.attaches else {}
@@ -111,6 +111,7 @@ def run_under_ncu(commands: Commands, job: Job) -> NcuRun:
                     passes += 1
                     say(f"ncu runs the command again, for pass {passes}.")
                     windows.allow_another_window()
+                    job.launch.replies.forget_ending()
                     ending = run_pass(link, job.repeated())
                 if ending != Ending(0):
                     processes.end_group(ncu, grace_s=0)
