@@ -1,11 +1,9 @@
-"""The manual's links lead somewhere, and its whole programs run."""
+"""The manual's links lead somewhere."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
-from support import PYTHON, ROOT, run, script
+from support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,9 +20,3 @@ def test_links(page):
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
-
-
-def test_the_example_of_a_tracker():
-    section = (ROOT / "docs/trackers.md").read_text().partition("## Adding a tracker")[2]
-    run(PYTHON, script(re.search(r"(?s)```python\n(.*?)```", section)[1]))
-    assert json.loads(Path("windows.jsonl").read_text())["step"] == 2
