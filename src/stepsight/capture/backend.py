@@ -1,4 +1,4 @@
-"""What records a window."""
+"""The small protocol behind which torch.profiler, nsys and ncu record a window."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass
 class Recorded:
+    """A stopped window's capture, and what the analysis process needs in order to read it."""
+
     file: Path
     notes: list[str] = field(default_factory=list)
     raw: Path | None = None  # An nsys report with secrets in it, which becomes `file` once they are removed.
@@ -19,7 +21,11 @@ class Recorded:
 
 
 class Backend:
-    """One instance records one window. If `start` or `stop` raises, the tool must not be left recording."""
+    """A way of recording. One instance records one window, and only the thread that runs the windows calls it.
+
+    It gets `describe`, `start`, any number of `set_paused`, and `stop`. If `start` or `stop` raises, the tool must not be
+    left recording.
+    """
 
     makes_file = True
     sees_gpu = True
@@ -29,6 +35,7 @@ class Backend:
 
     @property
     def full(self) -> bool:
+        """Whether it can hold no more, so that a server's window has to close early."""
         return False
 
     def take_turn(self) -> bool:

@@ -9,6 +9,7 @@ import threading
 from contextlib import nullcontext, suppress
 from typing import Any
 
+_SUCCESS = 0
 _NOT_INITIALIZED = 3  # CUDA_ERROR_NOT_INITIALIZED
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -76,7 +77,10 @@ def driver_is_unstarted() -> bool:
 
 def _call_driver(on: bool) -> bool:
     library = driver()
-    return library is not None and not (library.cuProfilerStart if on else library.cuProfilerStop)()
+    if library is None:
+        return False
+    status = library.cuProfilerStart() if on else library.cuProfilerStop()
+    return bool(status == _SUCCESS)
 
 
 def set_profiling(on: bool) -> bool:
@@ -87,7 +91,10 @@ def set_profiling(on: bool) -> bool:
                 return True
     if gpus := in_use():
         with cuda().device(gpus[0]):
-            (cuda().profiler.start if on else cuda().profiler.stop)()
+            if on:
+                cuda().profiler.start()
+            else:
+                cuda().profiler.stop()
         return True
     return _call_driver(on)  # The job may use CUDA without torch.
 

@@ -23,6 +23,8 @@ def tool_attached(launch: Launch) -> bool:
 
 
 class ExternalBackend(Backend):
+    """Only switches the user's tool on and off. That tool writes its own report."""
+
     makes_file = False
 
     def __init__(self, warner: Warner) -> None:

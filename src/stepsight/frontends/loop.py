@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 class Profiler:
     """Records the steps `skip` to `skip + count - 1` of a loop, and summarizes them.
 
-    It takes the options of `stepsight.config.options.Options`, as the callbacks do.
+    It is a context manager, and takes the same options as the callbacks. Mark steps from one thread.
 
     Attributes:
         summaries: The windows summarized so far: all of them, once the profiler has closed.

@@ -23,11 +23,12 @@ from stepsight.system.messages import log_failure
 
 _HURRIED_WAIT_S = 8
 _LONGEST_WAIT_S = ANALYSIS_TIMEOUT_S - 20
-_LOOK_EVERY_S = 0.2
+_POLL_INTERVAL_S = 0.2
 
 
 def gather(window: Path, wanted: Gathering) -> Summary:
-    began, parts = time.monotonic(), dict[int, Summary]()
+    began = time.monotonic()
+    parts: dict[int, Summary] = {}
     while True:
         folders = {rank: folder for rank, folder in rank_folders(window).items() if rank not in parts}
         # Listing a folder makes a network file system look again.
@@ -46,7 +47,7 @@ def gather(window: Path, wanted: Gathering) -> Summary:
             limit_s = min(wanted.wait_s, _HURRIED_WAIT_S if (window / HURRY).exists() else _LONGEST_WAIT_S)
         if not missing or time.monotonic() - began >= limit_s:
             break
-        time.sleep(_LOOK_EVERY_S)
+        time.sleep(_POLL_INTERVAL_S)
     if not came:
         raise StepsightError(f"no window came from {name_ranks(missing)} to {window}. Every rank must see that folder.")
     return merge_ranks(list(parts.values()), sorted(missing))

@@ -171,7 +171,7 @@ class Results:
         self._add(_Merge(window, Gathering(ranks, self._absent_ranks, self._settings.rank_wait_s)))
 
     def hurry(self) -> None:
-        """Wait only briefly for ranks that show no marker of life."""
+        """Wait only briefly for ranks that show no sign of life."""
         for task in self.pending:
             task.hurry()
 

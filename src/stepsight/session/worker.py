@@ -26,15 +26,14 @@ from stepsight.system.tools import LIBDW_HINT, error_sentence
 
 
 def analyse_window(written: Path, capture: Path, notes: list[str]) -> None:
-    said = sys.stdin.buffer.read().decode(errors="replace")
+    tool_output = sys.stdin.buffer.read().decode(errors="replace")
     if not written.exists():
-        why = (
-            LIBDW_HINT
-            if written.with_suffix(".qdstrm").exists()
-            else error_sentence(said)
-            if said
-            else "Is the disk full?"
-        )
+        if written.with_suffix(".qdstrm").exists():
+            why = LIBDW_HINT
+        elif tool_output:
+            why = error_sentence(tool_output)
+        else:
+            why = "Is the disk full?"
         raise StepsightError(f"the profiler wrote no {capture}. {why}")
     if written != capture:
         capture = publish(written, capture, notes)
