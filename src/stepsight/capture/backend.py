@@ -23,8 +23,8 @@ class Recorded:
 class Backend:
     """A way of recording. One instance records one window, and only the thread that runs the windows calls it.
 
-    It gets `describe`, `start`, any number of `set_paused`, and `stop`. If `start` or `stop` raises, the tool must not be
-    left recording.
+    It gets `describe`, `start`, any number of `set_paused`, and `stop`. If `start` or `stop` raises, the tool must
+    not be left recording.
     """
 
     makes_file = True
