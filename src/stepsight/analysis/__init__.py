@@ -7,13 +7,14 @@ import re
 import numpy as np
 
 from stepsight.analysis.breakdown import breakdown_of, cut_window
+from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.findings import findings_of
 from stepsight.analysis.findings.losses import find_losses
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
-from stepsight.analysis.serving import call_phase_figures, serving_figures
+from stepsight.analysis.serving import serving_figures
 from stepsight.analysis.spread import spread_of
 from stepsight.analysis.steps import Scope, find_scope, launched_in
 from stepsight.analysis.tensor import tensor_figures
@@ -44,7 +45,7 @@ def analyse_with_scope(
         summary.phases = phase_figures(scope, has_gpu, notes)
     else:
         summary.phases, per_call = call_phase_figures(scope, scope.calls, has_gpu, notes)
-        summary.serving = serving_figures(scope, scope.calls, per_call, has_gpu=has_gpu, notes=notes)
+        summary.serving = serving_figures(scope, scope.calls, per_call, has_gpu, notes)
     if not has_gpu:
         notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
         return summary, scope

@@ -1,4 +1,4 @@
-"""From Nsight Compute's launches to kernel rows: in a summary of their own, or merged into a timeline's."""
+"""From Nsight Compute's launches to kernel rows, and to a summary of their own."""
 
 from __future__ import annotations
 
@@ -6,26 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from stepsight.analysis import launch_figures as figures
 from stepsight.analysis.findings import findings_of
-from stepsight.analysis.kernel_names import normalized_name, short_name
+from stepsight.analysis.kernel_names import short_name
 from stepsight.analysis.kernels import judge_by_name, longest_first
 from stepsight.analysis.tensor import time_shares
-from stepsight.analysis.units import duration, ms, pct
-from stepsight.errors import StepsightError
+from stepsight.analysis.units import ms, pct
 from stepsight.readers.ncu import metrics
 from stepsight.readers.ncu.launches import Counters, Launch, Line
-from stepsight.readers.tables import BLOCK, GRID
 from stepsight.summary import Summary
 from stepsight.summary.figures import Gpu, Kernel, Ncu, Source, SourceLine, Stall, Steps
 
 MAX_STALLS = 3
 MAX_LINES = 5
 
-_Weighted = list[tuple[Launch, float]]  # Each launch with the nanoseconds that it stands for.
+Weighted = list[tuple[Launch, float]]  # Each launch with the nanoseconds that it stands for.
 _Figure = Callable[[Launch], Any]
 
 
@@ -64,14 +59,14 @@ _HOW_TO_COLLECT: list[tuple[str, _Figure, str]] = [
 
 
 def analyse_counters(counters: Counters, file: str) -> Summary:
-    everything = _by_duration(counters.launches)
+    everything = by_duration(counters.launches)
     notes = [
         *counters.notes,
         "ncu runs each launch alone, so there is no step time, GPU busy share, phase or copy. "
         "`stepsight run --deep` adds them.",
-        *_describe_gaps(counters),
+        *describe_gaps(counters),
     ]
-    rows = longest_first([_row(name, own, counters) for name, own in _by_name(counters.launches).items()])
+    rows = longest_first([_row(name, own, counters) for name, own in by_name(counters.launches).items()])
     durations = [row.ms for row in rows if row.ms is not None]
     summary = Summary(
         source=Source("ncu", file),
@@ -89,7 +84,7 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
         notes=notes,
     )
     summary.tensor.active_pct = mean(everything, figures.tensor_activity)
-    summary.tensor.evidence = "counters" if _has_tensor_counters(counters) else "names"
+    summary.tensor.evidence = "counters" if has_tensor_counters(counters) else "names"
     summary.findings = findings_of(summary)
     return summary
 
@@ -102,36 +97,36 @@ def add_steps(summary: Summary, steps: dict[str, Any]) -> None:
         summary.notes.append("The launches are not those of whole steps, so the figures are totals, not per step.")
 
 
-def _by_name(launches: Iterable[Launch]) -> dict[str, list[Launch]]:
+def by_name(launches: Iterable[Launch]) -> dict[str, list[Launch]]:
     groups = defaultdict(list)
     for launch in launches:
         groups[launch.name].append(launch)
     return groups
 
 
-def _by_duration(launches: list[Launch]) -> _Weighted:
+def by_duration(launches: list[Launch]) -> Weighted:
     """With no durations at all, each launch counts the same."""
     missing = 0 if any(launch.metrics.get(metrics.DURATION) for launch in launches) else 1
     return [(launch, launch.count * (launch.metrics.get(metrics.DURATION) or missing)) for launch in launches]
 
 
-def mean(weighted: _Weighted, figure: _Figure) -> float | None:
+def mean(weighted: Weighted, figure: _Figure) -> float | None:
     known = [(value, weight) for launch, weight in weighted if (value := figure(launch)) is not None]
     total = sum(weight for _, weight in known)
     return round(sum(value * weight for value, weight in known) / total, 4) if total else None
 
 
-def tensor_ms(weighted: _Weighted) -> float | None:
+def tensor_ms(weighted: Weighted) -> float | None:
     known = [value * time for launch, time in weighted if (value := figures.tensor_activity(launch)) is not None]
     return ms(sum(known) / 100) if known else None
 
 
-def _has_tensor_counters(counters: Counters) -> bool:
+def has_tensor_counters(counters: Counters) -> bool:
     both = (figures.tensor_activity, figures.did_tensor_ops)
     return any(figure(launch) is not None for launch in counters.launches for figure in both)
 
 
-def _fill_row(row: Kernel, weighted: _Weighted, counters: Counters) -> None:
+def fill_row(row: Kernel, weighted: Weighted, counters: Counters) -> None:
     """Put a kernel's counters in its row. What ncu did not measure stays as it is."""
     launches = [launch for launch, _ in weighted]
     for field, figure in _MEANS.items():
@@ -153,12 +148,12 @@ def _fill_row(row: Kernel, weighted: _Weighted, counters: Counters) -> None:
     row.stalls = _top_stalls(weighted)
     if main.advice is not None:
         row.advice = sorted(main.advice, key=lambda each: (each.speedup_scope != "global", -(each.speedup_pct or 0)))
-    samples = sum((counters.samples.get(name, Counter()) for name in _by_name(launches)), Counter[Line]())
+    samples = sum((counters.samples.get(name, Counter()) for name in by_name(launches)), Counter[Line]())
     hottest = [SourceLine(*line, round(100 * n / samples.total(), 4)) for line, n in samples.most_common(MAX_LINES)]
     row.source_lines = hottest or None
 
 
-def _describe_gaps(counters: Counters) -> list[str]:
+def describe_gaps(counters: Counters) -> list[str]:
     launches, notes = counters.launches, []
     absent, partial = defaultdict(list), []
     for what, figure, flag in _HOW_TO_COLLECT:
@@ -185,7 +180,7 @@ def _describe_gaps(counters: Counters) -> list[str]:
 
 
 def _row(name: str, launches: list[Launch], counters: Counters) -> Kernel:
-    weighted = _by_duration(launches)
+    weighted = by_duration(launches)
     shapes: Counter[tuple[Any, ...]] = Counter()
     for launch, time in weighted:
         shapes[tuple(launch.grid or ()), tuple(launch.block or ())] += round(time)
@@ -202,7 +197,7 @@ def _row(name: str, launches: list[Launch], counters: Counters) -> Kernel:
         block=list(block) or None,
         theoretical_occupancy_pct=None,
     )
-    _fill_row(row, weighted, counters)
+    fill_row(row, weighted, counters)
     return row
 
 
@@ -211,7 +206,7 @@ def _total(launches: list[Launch], figure: _Figure) -> int | None:
     return round(sum(known)) if known else None
 
 
-def _top_stalls(weighted: _Weighted) -> list[Stall] | None:
+def _top_stalls(weighted: Weighted) -> list[Stall] | None:
     known = [(shares, weight) for launch, weight in weighted if weight and (shares := figures.stall_shares(launch))]
     total, means = sum(weight for _, weight in known), defaultdict[str, float](float)
     for shares, weight in known:
@@ -219,70 +214,3 @@ def _top_stalls(weighted: _Weighted) -> list[Stall] | None:
             means[reason] += share * weight / total
     top = sorted(means, key=lambda reason: (-means[reason], reason))[:MAX_STALLS]
     return [Stall(reason, round(means[reason], 4)) for reason in top if means[reason]] if known else None
-
-
-def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, file: str) -> None:
-    """Add counters to a timeline's summary, whose times and counts stay. `kernels` are the launches that it counts."""
-    measured = _by_timeline_name(counters.launches, [row.name for row in summary.kernel_rows])
-    if not measured:
-        raise StepsightError(f"none of its kernels is in {file}. Give two captures of the same job.")
-    timeline = kernels.groupby("name", observed=True)
-    covered: _Weighted = []
-    for row in summary.kernel_rows:
-        if launches := measured.get(row.name):
-            weighted = _weigh_by_timeline(launches, timeline.get_group(row.name))
-            covered += weighted
-            _fill_row(row, weighted if any(time for _, time in weighted) else _by_duration(launches), counters)
-    count = sum(row.ncu_launches or 0 for row in summary.kernel_rows)
-    coverage = pct(sum(time for _, time in covered), duration(kernels))
-    summary.ncu = Ncu(file, count, coverage, tensor_ms(covered) if coverage else None)
-
-    sampled = summary.tensor
-    summary.tensor = time_shares(summary.kernel_rows, summary.gpu.graph_ms or 0)
-    summary.tensor.active_pct = sampled.active_pct
-    summary.tensor.evidence = "counters" if _has_tensor_counters(counters) else sampled.evidence
-    summary.notes += [*counters.notes, *_describe_gaps(counters)]
-    if sampled.active_pct is None and (active := mean(covered, figures.tensor_activity)) is not None:
-        summary.tensor.active_pct = active
-        summary.notes.append("Tensor activity is instead over the kernels that ncu measured, not over the window.")
-    if len(measured) < len(summary.kernel_rows):
-        summary.notes.append(
-            f"ncu measured {len(measured)} of {len(summary.kernel_rows)} kernels. The rest have nulls."
-        )
-    if unmatched := sum(launch.count for launch in counters.launches) - count:
-        summary.notes.append(f"{unmatched} of ncu's launches are of kernels outside these steps, and are left out.")
-
-
-def _by_timeline_name(launches: list[Launch], names: list[str]) -> dict[str, list[Launch]]:
-    """nsys and ncu's reports spell names alike. torch.profiler and ncu's exports each have their own way."""
-    spellings = defaultdict(list)
-    for name in names:
-        spellings[normalized_name(name)].append(name)
-    found: dict[str, list[Launch]] = defaultdict(list)
-    for name, own in _by_name(launches).items():
-        alike = spellings[normalized_name(name)]
-        if name in alike or len(alike) == 1:
-            found[name if name in alike else alike[0]] += own
-    return dict(found)
-
-
-def _weigh_by_timeline(launches: list[Launch], timeline: pd.DataFrame) -> _Weighted:
-    """Give each timeline launch's time to the measured launch of its grid and block that is nearest in duration.
-
-    The duration matters because a persistent matrix kernel keeps one grid for every shape of product.
-    """
-    times = np.zeros(len(launches))
-    for sizes, own in timeline.groupby([*GRID, *BLOCK]):
-        shape = np.array(sizes).tolist()
-        alike = [
-            index
-            for index, launch in enumerate(launches)
-            if not (launch.grid and launch.block) or min(shape) <= 0 or launch.grid + launch.block == shape
-        ]
-        if alike:
-            alike.sort(key=lambda index: launches[index].metrics.get(metrics.DURATION, 0))
-            measured = np.array([launches[index].metrics.get(metrics.DURATION, 0) for index in alike])
-            lasted = (own["end"] - own["start"]).to_numpy()
-            nearest = np.searchsorted(np.sqrt(measured[:-1] * measured[1:]), lasted)
-            np.add.at(times, np.array(alike)[nearest], lasted)
-    return list(zip(launches, times.tolist(), strict=True))

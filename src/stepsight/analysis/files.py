@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from stepsight.analysis.counters import analyse_counters
 from stepsight.analysis.ranks import merge_ranks
-from stepsight.analysis.ranks.capture import ASSUMED, CaptureRanks, ranks_in, summarize_capture
+from stepsight.analysis.ranks.capture import ASSUMED, summarize_capture
+from stepsight.analysis.ranks.split import CaptureRanks, ranks_in
 from stepsight.errors import StepsightError
 from stepsight.readers import read
 from stepsight.readers.ncu.launches import Counters

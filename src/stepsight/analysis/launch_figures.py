@@ -6,7 +6,6 @@ from stepsight.readers.ncu import metrics
 from stepsight.readers.ncu.launches import Launch
 
 LATENCY_BOUND_BELOW_PCT = 60  # NVIDIA's own threshold.
-_REASONS = {"no_instructions": "no_instruction"}  # The sampler spells one stall reason differently.
 
 
 def tensor_activity(launch: Launch) -> float | None:
@@ -43,7 +42,7 @@ def stall_shares(launch: Launch) -> dict[str, float] | None:
         cycles = {found[1]: value for name, value in launch.metrics.items() if (found := pattern.fullmatch(name))}
         # `selected` is a warp that issues. A set without it was picked by hand, and has no known whole.
         if "selected" in cycles and (total := sum(cycles.values())):
-            return {_REASONS.get(name, name): 100 * n / total for name, n in cycles.items() if name != "selected"}
+            return {_reason(name): 100 * value / total for name, value in cycles.items() if name != "selected"}
     return None
 
 
@@ -86,3 +85,8 @@ def _types(capability: tuple[int, int] | None) -> list[str]:
     if capability in ((8, 0), (9, 0), (10, 0)):
         types.append("_fp64")
     return types
+
+
+def _reason(name: str) -> str:
+    """The sampler spells one reason differently."""
+    return "no_instruction" if name == "no_instructions" else name

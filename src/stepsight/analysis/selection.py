@@ -24,7 +24,6 @@ MAX_LAUNCHES = 60
 _MAX_CONSIDERED = 20_000  # Launches, from the window's start.
 _MORE_KERNELS = 8  # With a few more kernels, a shorter run may do.
 _SAME_WORK = 1.4  # Launches of one grid that differ by more than this factor are taken to do different work.
-_LAUNCH_ORDER = ["launched", "correlation", "start"]
 _NCCL = re.compile(r"(void )?nccl")
 
 
@@ -49,12 +48,13 @@ def choose_launches(
     """
     names = kernels["name"].unique()
     allowed = [name for name in names if name in symbols and not _NCCL.match(name) and re.search(pattern or "", name)]
-    launches = kernels[kernels["name"].isin(allowed)].sort_values(_LAUNCH_ORDER, ignore_index=True)
+    launches = kernels[kernels["name"].isin(allowed)].sort_values(["launched", "correlation", "start"])
     if launches.empty:
         return None
     most = most or MAX_LAUNCHES
     time = (launches["end"] - launches["start"]).clip(lower=1)
     launches = launches.assign(time=time, tensor=time.where(launches["name"].isin(tensor_names), 0))
+    launches = launches.reset_index(drop=True)
     launches["name"] = launches["name"].astype(str)
     filters = launches["name"].map({name: "|".join(map(re.escape, sorted(symbols[name]))) for name in allowed})
     kinds = _kinds(launches)

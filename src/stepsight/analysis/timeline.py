@@ -13,6 +13,7 @@ from stepsight.analysis.intervals import covering
 from stepsight.analysis.kernel_names import short_name
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.timeline_focus import Focus, find_focus
+from stepsight.analysis.timeline_layout import MIXED, merge_short, stack
 from stepsight.analysis.units import ms
 from stepsight.readers.tables import UNKNOWN, Capture
 from stepsight.summary import Summary
@@ -29,8 +30,6 @@ _COLUMNS = ["start", "end", "name", "kind", "foreign", "bytes"]
 _TEXTS = ("name", "kind")
 
 _Lanes = Iterator[tuple[tuple[str, str], pd.DataFrame]]  # Each group and name, with its spans.
-_MIXED = ""  # The name of merged spans whose own names differ.
-_ALIKE = ["lane", "kind", "foreign"]
 
 
 def timeline_of(capture: Capture, scope: Scope, summary: Summary) -> Timeline | None:
@@ -50,7 +49,7 @@ def timeline_of(capture: Capture, scope: Scope, summary: Summary) -> Timeline | 
     if not tables:
         return None
     every = _with_categories(tables)
-    spans, slot = _merge_short(every, length, MAX_SPANS)
+    spans, slot = merge_short(every, length, MAX_SPANS)
     if slot:
         notes.append(
             f"Neighbours under {as_time(slot / 1e6)} are merged: {len(every):,} spans are drawn as {len(spans):,}."
@@ -146,7 +145,7 @@ def _with_categories(tables: list[pd.DataFrame]) -> pd.DataFrame:
     joined = _joined([rows.drop(columns=list(_TEXTS)) for rows in tables])
     for column in _TEXTS:
         parts = [pd.factorize(rows[column]) for rows in tables]
-        texts = pd.Index(sorted({_MIXED}.union(*(own for _, own in parts))), dtype=object)
+        texts = pd.Index(sorted({MIXED}.union(*(own for _, own in parts))), dtype=object)
         codes = np.concatenate([texts.get_indexer(pd.Index(list(own), dtype=object))[keys] for keys, own in parts])
         joined[column] = pd.Categorical.from_codes(codes, texts)
     return joined
@@ -166,7 +165,7 @@ def _lane(group: str, name: str, spans: pd.DataFrame, labels: dict[tuple[Any, ..
     spans = spans.sort_values(["start", "end"], ascending=[True, False])
     is_range = spans["kind"].iloc[0] == "range"
     slack, most = (0, _RANGE_ROWS) if is_range else (_SLACK_NS, _WORK_ROWS)
-    spans = spans.assign(row=_stack(spans["start"].tolist(), spans["end"].tolist(), slack, most))
+    spans = spans.assign(row=stack(spans["start"].tolist(), spans["end"].tolist(), slack, most))
     if (spans["row"] == most).any() and is_range:
         notes.append(f"Where over {most} ranges or calls are open at once, the latest are left out.")
         spans = spans[spans["row"] < most]
@@ -184,46 +183,3 @@ def _lane(group: str, name: str, spans: pd.DataFrame, labels: dict[tuple[Any, ..
         label=[labels.setdefault(key, len(labels)) for key in keys],
         count=spans["count"].tolist(),
     )
-
-
-def _merge_short(spans: pd.DataFrame, length: int, most: int) -> tuple[pd.DataFrame, int]:
-    """At most `most` spans, each with a `count`, and the length under which spans were merged (0 if none was).
-
-    Time is cut into slots. A slot's short spans of one kind become one, as long as their sum, and the kinds are laid
-    end to end. So each kind keeps its share of the time, and nothing moves by more than a slot.
-    """
-    if len(spans) <= most:
-        return spans.assign(count=1), 0
-    start, time = spans["start"].to_numpy(), (spans["end"] - spans["start"]).to_numpy()
-    sort = spans.groupby(_ALIKE, observed=True).ngroup().to_numpy()
-    slot = max(length // (4 * most), 1)
-    while True:
-        short = time < slot
-        key = start[short] // slot * (sort.max() + 1) + sort[short]
-        if (~short).sum() + len(pd.unique(key)) <= most or slot > length:
-            break
-        slot += slot // 2 + 1
-
-    small = spans[short].assign(time=time[short], code=pd.factorize(spans["name"][short])[0])
-    groups = small.groupby(key)
-    merged = groups[[*_ALIKE, "name", "bytes"]].first().assign(start=groups["start"].min(), count=groups.size())
-    merged["name"] = merged["name"].where(groups["code"].min() == groups["code"].max(), _MIXED)
-    merged["bytes"] = merged["bytes"].where(merged["count"] == 1, -1)
-    merged["time"] = np.minimum(groups["time"].sum(), groups["end"].max() - merged["start"])
-    merged = merged.sort_values("start", kind="stable")
-    slots = merged.groupby([merged["lane"], merged["start"] // slot])
-    packed = slots["start"].transform("min") + slots["time"].cumsum() - merged["time"]
-    merged["start"] = np.minimum(packed, length - merged["time"])
-    merged["end"] = merged["start"] + merged.pop("time")
-    return pd.concat([spans[~short].assign(count=1), merged], ignore_index=True), slot
-
-
-def _stack(starts: list[int], ends: list[int], slack: int, most: int) -> list[int]:
-    """Each span's row: the first that is free, or else `most`. Spans may overlap by `slack` and still share a row."""
-    busy_until, rows = [0] * most, []
-    for start, end in zip(starts, ends, strict=True):
-        row = next((row for row, until in enumerate(busy_until) if until <= start + slack), most)
-        if row < most:
-            busy_until[row] = max(busy_until[row], end)
-        rows.append(row)
-    return rows

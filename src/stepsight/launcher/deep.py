@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from stepsight.analysis import conclude
-from stepsight.analysis.counters import merge_counters
+from stepsight.analysis.merge import merge_counters
 from stepsight.analysis.selection import choose_launches
 from stepsight.analysis.steps import find_scope
 from stepsight.capture.files import copy_report, remove_fragments

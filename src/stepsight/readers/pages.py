@@ -18,7 +18,7 @@ _MOST_LEVELS = 20
 _OVERFLOW_MARGIN = 35  # A row within this many bytes of a page's size continues on another page.
 # A row's header has a type for each value: NULL, six sizes of integer, a float, the constants 0 and 1, two that are
 # reserved, and then blobs and texts by their length.
-_NULL, _FLOAT, _ONE = 0, 7, 9
+_NULL, _FLOAT, _ZERO, _ONE = 0, 7, 8, 9
 _SIZES = np.array([0, 1, 2, 3, 4, 6, 8, 8, 0, 0, 0, 0, *(kind // 2 - 6 for kind in range(12, 128))])
 
 _Integers = NDArray[np.int64]

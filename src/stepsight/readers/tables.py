@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,14 +89,6 @@ class Capture:
     @property
     def work(self) -> list[pd.DataFrame]:
         return [self.kernels, self.copies, self.memsets, self.graphs]
-
-    def without(self, processes: Collection[int | None]) -> Capture:
-        tables: dict[str, Any] = {
-            name: rows[~rows["process"].isin(processes)]
-            for name, rows in vars(self).items()
-            if isinstance(rows, pd.DataFrame) and "process" in rows
-        }
-        return replace(self, **tables)
 
 
 def check_times(nanoseconds: NDArray[Any]) -> None:

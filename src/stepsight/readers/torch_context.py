@@ -1,9 +1,8 @@
-"""What a torch trace holds beside its events' times: operators' shapes, Python lines, and a server's ranges."""
+"""What a torch trace says of the code behind its CUDA calls: operators with their shapes, and Python lines."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -13,8 +12,7 @@ import pandas as pd
 from msgspec import Struct, field
 
 from stepsight import markers
-from stepsight.errors import StepsightError
-from stepsight.readers.tables import UNKNOWN, Operator
+from stepsight.readers.tables import Operator
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "_addmm_activation")
 _CONVOLUTIONS = ("cudnn_convolution", "cudnn_convolution_transpose", "convolution_backward")
@@ -63,40 +61,3 @@ class Sites(Struct):
         if clock.empty or len(self.at) != len(self.times):
             return None
         return pd.Series(self.at, pd.Index(self.times) + clock.iloc[0]).map(dict(enumerate(self.lines))).dropna()
-
-
-class RangeLog(Struct):
-    """A server's ranges, on Python's clock. `capture/torch/threaded.py` writes them."""
-
-    clock: list[tuple[int, int]]  # Around each of the trace's clock ranges: half at its start, and half at its end.
-    threads: dict[int, int]  # From the system's id of a thread to its pthread id.
-    ranges: list[str]  # Start, end, thread and label.
-
-
-def logged_ranges(
-    log: RangeLog, clock: list[tuple[int, int]], launchers: set[int]
-) -> Iterator[tuple[int, int, int, str, int, bool, int]]:
-    """Rows of RANGES. `clock` holds the trace's own times of the clock ranges, and `launchers` its CUDA threads."""
-    if len(clock) != len(log.clock) or len(clock) < 2:
-        raise StepsightError("the trace has lost the ranges that time its calls. Record it again.")
-    readings = [  # The uncertainty, Python's time and the trace's time.
-        (after - before, (before + after) // 2, (start + end) // 2)
-        for (before, after), (start, end) in zip(log.clock, sorted(clock), strict=True)
-    ]
-    half = len(readings) // 2
-    (_, ours, theirs), (_, our_end, their_end) = min(readings[:half]), min(readings[half:])
-    rate = (their_end - theirs) / max(our_end - ours, 1)
-
-    def time(text: str) -> int:
-        return theirs + round((int(text) - ours) * rate)
-
-    def in_trace(thread: int) -> int:
-        """torch gives a thread that it doesn't know by the low bits of its pthread id."""
-        return thread if thread in launchers else abs(ctypes.c_int32(log.threads.get(thread, thread)).value)
-
-    for line in log.ranges:
-        start, end, thread, label = line.split(" ", 3)
-        name, number = markers.from_label(label)
-        if name == markers.BUSY_THREAD and number is not None:
-            number = in_trace(number)
-        yield time(start), time(end), 0, name, UNKNOWN if number is None else number, True, in_trace(int(thread))

@@ -13,8 +13,9 @@ from msgspec import Raw, Struct, field
 from stepsight import markers
 from stepsight.errors import StepsightError
 from stepsight.readers import json_array, tables
+from stepsight.readers.range_log import RangeLog, logged_ranges
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, table
-from stepsight.readers.torch_context import RangeLog, Sites, logged_ranges, matrix_operators
+from stepsight.readers.torch_context import Sites, matrix_operators
 from stepsight.readers.torch_events import LOADER, Event, Events
 from stepsight.system.progress import Progress
 

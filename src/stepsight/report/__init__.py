@@ -1,5 +1,5 @@
 """Shows summaries and comparisons.
 
-`view`, `findings` and `tables` choose a summary's words, `terminal` and `html` lay them out, and `summary` holds the
-class that users get. For a comparison, `compare_view` chooses the words and `comparison` does the rest.
+`view`, `findings` and `tables` choose the words, and `terminal` and `html` lay them out. The `compare_` modules do the
+same for a comparison. `summary` and `comparison` hold the classes that users get.
 """

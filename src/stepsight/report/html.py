@@ -7,12 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepsight.report import counters, findings, tables, view
+from stepsight.report.kernel_table import kernel_table
 from stepsight.report.timeline import picture
-from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary, formats
-from stepsight.summary.figures import Kernel
-from stepsight.summary.formats import as_count, as_ms, as_pct, as_time
-from stepsight.summary.timeline import TENSOR_CORE_KINDS
 
 if TYPE_CHECKING:
     import jinja2
@@ -51,26 +48,26 @@ def render_html(summary: Summary, standalone: bool) -> str:
 
 
 def _render(summary: Summary, standalone: bool, limits: _Limits) -> str:
-    return template("page.html.j2").render(
+    return _template().render(
         standalone=standalone,
         summary=summary,
         limits=limits,
         shortened=standalone and limits != _LIMITS[0],
         timeline=picture(summary, limits.label) if limits.label else None,
-        kernels=_kernel_table(summary, limits.kernels),
+        kernels=kernel_table(summary, limits.kernels),
     )
 
 
 @cache
-def template(file: str) -> jinja2.Template:
+def _template() -> jinja2.Template:
     import jinja2
     from markupsafe import Markup
 
     @jinja2.pass_context
     def shorten(context: Any, value: object) -> object:
-        """Every value that a page shows passes through here. Only a summary's page has limits."""
+        """Every value that the page shows passes through here."""
         plain = isinstance(value, str) and not isinstance(value, Markup)
-        return formats.clip(str(value), context["limits"].text) if plain and "limits" in context else value
+        return formats.clip(str(value), context["limits"].text) if plain else value
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
@@ -82,55 +79,4 @@ def template(file: str) -> jinja2.Template:
     )
     environment.globals.update(counters=counters, findings=findings, formats=formats, tables=tables, view=view)
     environment.globals["asset"] = lambda name: Markup((_FOLDER / name).read_text("utf-8"))
-    return environment.get_template(file)
-
-
-class _Cell(NamedTuple):
-    text: str
-    order: float | None  # What it sorts by.
-
-
-class _KernelRow(NamedTuple):
-    kernel: Kernel
-    kind: str
-    bar_pct: float
-    cells: dict[str, _Cell]
-
-
-class _KernelTable(NamedTuple):
-    """What kernels.html.j2 draws: a table that can be sorted and searched."""
-
-    columns: list[str]  # Those in which something was measured.
-    rows: list[_KernelRow]
-    left_out: str
-
-
-def _kernel_table(summary: Summary, most: int) -> _KernelTable:
-    every = summary.kernel_rows
-    total, longest = sum(each.ms or 0 for each in every), max((each.ms or 0 for each in every), default=0) or 1
-    labels = summary.timeline.labels if summary.timeline else []
-    exchanges = {label.name for label in labels if label.kind == "communication"}  # To match the timeline's colours.
-    rows = []
-    for each in every[:most]:
-        kind = "communication" if each.short_name in exchanges else TENSOR_CORE_KINDS[each.tensor_core]
-        rows.append(_KernelRow(each, kind, 100 * (each.ms or 0) / longest, _cells(summary, each, total)))
-    columns = [name for name in (rows[0].cells if rows else ()) if any(r.cells[name].order is not None for r in rows)]
-    left_out = ""
-    if rest := every[most:]:
-        share = f", with {as_pct(100 * sum(each.ms or 0 for each in rest) / total)} of kernel time," if total else ""
-        left_out = f"{len(rest):,} shorter kernels{share} are left out. summary.json lists them all."
-    return _KernelTable(columns, rows, left_out)
-
-
-def _cells(summary: Summary, kernel: Kernel, total: float) -> dict[str, _Cell]:
-    share = None if kernel.ms is None or not total else 100 * kernel.ms / total
-    each = None if kernel.ms is None or not kernel.count else kernel.ms / kernel.count
-    return {
-        "time": _Cell(as_ms(summary.per_step(kernel.ms)), kernel.ms),
-        "share": _Cell(as_pct(share), share),
-        "launches": _Cell(as_count(summary, kernel.count), kernel.count),
-        "per launch": _Cell(as_time(each), each),
-        "tensor cores": _Cell(TENSOR_CORE_WORDS[kernel.tensor_core], [False, None, True].index(kernel.tensor_core)),
-        "tensor activity": _Cell(as_pct(kernel.tensor_active_pct), kernel.tensor_active_pct),
-        "max. occupancy": _Cell(as_pct(kernel.theoretical_occupancy_pct), kernel.theoretical_occupancy_pct),
-    }
+    return environment.get_template("page.html.j2")

@@ -12,7 +12,12 @@ from stepsight.analysis.findings import RULES
 from stepsight.summary.comparison import Comparison, Figure, FindingChange, Unit
 from stepsight.summary.figures import Breakdown, Finding
 
-_SERVING = ("serving.latency.p95_ms", "serving.first_chunk.p50_ms", "serving.calls_per_s", "serving.concurrency")
+_SERVING = (
+    "serving.latency.p95_ms",
+    "serving.first_chunk.p50_ms",
+    "serving.calls_per_s",
+    "serving.concurrency",
+)
 _SHARES = ("gpu.busy_pct", "tensor.kernel_time_pct", "tensor.active_pct", "copies.overhead_pct")
 _TOTALS = (
     "gpu.kernel_ms",

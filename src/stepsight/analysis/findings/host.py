@@ -8,7 +8,8 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from stepsight.analysis.findings.losses import BULK_BYTES, LONG_GAP_NS, Losses, long_gaps
+from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_gaps
+from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
 from stepsight.analysis.units import duration, ms

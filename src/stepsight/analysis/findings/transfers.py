@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from stepsight.analysis.findings.losses import bulk_copies
+from stepsight.analysis.findings.host_time import bulk_copies
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.units import duration, ms

@@ -7,9 +7,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stepsight import markers
-from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract
+from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap, subtract
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.phases import phase_names
+from stepsight.analysis.ranks.split import without
 from stepsight.analysis.steps import Scope, ends_with_work, launched_in
 from stepsight.analysis.units import duration, ms
 from stepsight.readers.tables import UNKNOWN, Capture, rows_named
@@ -28,7 +29,7 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
     if scope.step_ranges is not None:  # An nsys report also holds the ranks that were not chosen.
         present = {int(process) for rows in (*capture.work, capture.ranges) for process in rows["process"].unique()}
         if others := present - set(scope.host):
-            capture = capture.without(others)
+            capture = without(capture, others)
     collective = rows_named(capture.kernels, is_communication)
     computing = intersect(covering(capture.kernels[~collective], capture.graphs), window)
     on_host = capture.ranges[rows_named(capture.ranges, lambda name: name.startswith(_ON_HOST))]
@@ -47,6 +48,7 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
     host = {name: per_step(overlap(spans, rest)) for name, spans in phases.items()}
     for spans in phases.values():
         rest = subtract(rest, spans)
+    has_gpu = summary.gpu.busy_pct is not None
     kernels = scope.counted.kernels[~rows_named(scope.counted.kernels, is_communication)]
     gpu = {name: duration(kernels[launched_in(kernels, dict.fromkeys(scope.host, at))]) for name, at in phases.items()}
     return Rank(
@@ -57,7 +59,7 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
         exposed_communication_ms=per_step(length(exposed)) if traced else None,
         gpu_busy_pct=summary.gpu.busy_pct,
         tool=capture.tool,
-        kernel_ms=per_step(length(computing)) if summary.gpu.busy_pct is not None else None,
+        kernel_ms=per_step(length(computing)) if has_gpu else None,
         host_ms=host | {"": per_step(length(rest))},
         gpu_ms={name: per_step(time) for name, time in gpu.items() if time},
         laps=_step_times(scope, waiting),
@@ -99,4 +101,4 @@ def _step_times(scope: Scope, waiting: Intervals | None) -> StepTimes | None:
 
 
 def _between(spans: Intervals, edges: NDArray[np.int64]) -> list[float]:
-    return [ms(time) for time in np.diff(elapsed(spans, edges))]
+    return [ms(overlap(spans, edges[None, at : at + 2])) for at in range(len(edges) - 1)]
