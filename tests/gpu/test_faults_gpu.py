@@ -75,7 +75,7 @@ def test_the_run_ends_with_the_ncu_that_launched_it(site, ncu, number, flags, mo
     limits = {
         "launcher.ncu.measurement.SILENCE_S": 8,
         "launcher.ncu.run._END_WAIT_S": 1,
-        "launcher.job._ABORT_WAIT_S": 2,
+        "launcher.running._ABORT_WAIT_S": 2,
     }
     job = site.start("loop", tool=f"--tool ncu {flags} --launch-count 30", limits=limits)
     job.do("import torch")

@@ -13,7 +13,7 @@ from support import JOBS, executable, skip_outside_ci, windows
 
 pytestmark = pytest.mark.provokes("StepsightError")
 
-LIMITS = {"launcher.ncu.measurement.SILENCE_S": 2, "launcher.job._ABORT_WAIT_S": 2}
+LIMITS = {"launcher.ncu.measurement.SILENCE_S": 2, "launcher.running._ABORT_WAIT_S": 2}
 PTRACE_ATTACH = 16
 FAULTS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 

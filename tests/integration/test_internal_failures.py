@@ -23,8 +23,8 @@ from stepsight.system.messages import warn
 SAFETY_NET = (
     *("system.switches", "system.messages", "config"),
     *("frontends.annotation", "frontends.loop", "frontends.serving.decorator", "frontends.callback"),
-    *(f"session.steps.StepDriver.{name}" for name in ("end_step", "close", "_close_window")),
-    "session.session.Session.close_window",
+    *(f"session.steps.StepDriver.{name}" for name in ("end_step", "close")),
+    *("session.step_windows.StepWindows.close", "session.session.Session.close_window"),
     *(f"session.window.Window.{name}" for name in ("close", "_stop", "_release", "_stopping_on_failure")),
     *("capture.torch.backend.TorchBackend.stop", "capture.torch.threaded.ThreadedTorchBackend.stop"),
     *("capture.torch.threaded.ThreadedTorchBackend._record", "capture.torch.state.clear_running_flag"),

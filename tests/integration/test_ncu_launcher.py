@@ -141,7 +141,7 @@ def test_a_job_that_swallows_its_exit_is_ended(stand_in):
         except SystemExit:
             time.sleep(500)
     """)
-    hurried = "import stepsight.cli, stepsight.launcher.job as job; job.END_WAIT_S = 1; stepsight.cli.main()"
+    hurried = "import stepsight.cli, stepsight.launcher.running as run; run.END_WAIT_S = 1; stepsight.cli.main()"
     done = run(PYTHON, "-c", hurried, "run", "--tool", "ncu", "--stop-after-window", "--", PYTHON, "job.py")
     assert "gets SIGTERM" in done.stderr
 

@@ -14,13 +14,14 @@ from stepsight.analysis.steps import find_scope
 from stepsight.capture.files import copy_report, remove_fragments
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.errors import StepsightError, describe
-from stepsight.launcher.job import Ending, Job, NotLaunched, run_without_tool
+from stepsight.launcher.job import Ending, Job, NotLaunched
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.commands import DEEP_METRICS, DEEP_SECTIONS, Commands
 from stepsight.launcher.ncu.reporting import resolve_request
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import run_under_ncu
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
+from stepsight.launcher.running import run_without_tool
 from stepsight.readers import read
 from stepsight.readers.ncu.report import read_report
 from stepsight.readers.tables import Capture

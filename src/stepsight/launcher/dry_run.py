@@ -9,9 +9,10 @@ from pathlib import Path
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.launch import LAUNCH_VARIABLE
 from stepsight.config.settings import Selection
-from stepsight.launcher.job import Job, NotLaunched, supervisor_command
+from stepsight.launcher.job import Job, NotLaunched
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import launch_command
+from stepsight.launcher.running import supervisor_command
 from stepsight.system.messages import warn
 from stepsight.system.tools import find_tool
 

@@ -19,19 +19,9 @@ from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSessio
 from stepsight.config.launch import Launch, NsysLaunch
 from stepsight.config.settings import Settings
 from stepsight.errors import StepsightError
-from stepsight.launcher.job import (
-    NO_WINDOW,
-    Ending,
-    Job,
-    NotLaunched,
-    await_supervisor,
-    listen,
-    release,
-    run_job,
-    start_tool,
-    supervisor_command,
-)
+from stepsight.launcher.job import NO_WINDOW, Ending, Job, NotLaunched
 from stepsight.launcher.nsys_injection import removable_injection
+from stepsight.launcher.running import await_supervisor, listen, release, run_job, start_tool, supervisor_command
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results, show
 from stepsight.system import processes
 from stepsight.system.messages import Warner, say, warn

@@ -1,11 +1,10 @@
-"""`StepDriver`: opens and closes windows of steps that follow one another, as a training loop's do."""
+"""`StepDriver`: follows steps that come one after another, as a training loop's do."""
 
 from __future__ import annotations
 
 import atexit
 import functools
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +16,13 @@ from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.config.settings import Settings
 from stepsight.report.summary import Summary
-from stepsight.session.baseline import Baseline
 from stepsight.session.ending import end_job
-from stepsight.session.ranks import NullBackend, Ranks, RankWindow, find_ranks
+from stepsight.session.ranks import find_ranks
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S
 from stepsight.session.session import Session
 from stepsight.session.step_ranges import StepRanges
-from stepsight.session.window import ANOTHER_WINDOW, Window
+from stepsight.session.step_windows import StepWindows
+from stepsight.session.window import Window
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import Warner, attempt_quietly
 
@@ -31,6 +30,7 @@ MAX_PAUSE_S = 30
 
 _P = ParamSpec("_P")
 _drivers: weakref.WeakSet[StepDriver] = weakref.WeakSet()
+_inherited: list[object] = []  # Never freed: a forked child can't destroy its parent's CUDA events.
 
 
 def _guarded(method: Callable[Concatenate[StepDriver, _P], None]) -> Callable[Concatenate[StepDriver, _P], None]:
@@ -78,36 +78,32 @@ class StepDriver:
         if settings.stop_after_window and settings.skip is None:
             # Every rank has to know where the job ends, and only rank zero sees a trigger.
             settings = replace(settings, skip=Settings.skip)
-        self._settings, self._stage, self._torch_reserved = settings, stage, torch_reserved
-        self._rank, self._world_size = rank, world_size
-        self._ranks = Ranks(0, 1, [0])  # Until the first step: the job may not have met its other ranks yet.
+        self._settings, self._rank, self._world_size = settings, rank, world_size
+        self._windows = StepWindows(stage, torch_reserved, self.attempt)
         self._new_session = functools.partial(
             Session, settings, self, summaries=summaries, warner=Warner(), loggers=loggers, key_prefix=key_prefix
         )
         self._made_in = os.getpid()
         self._position = (0, 0)
         self._next_number = 0
-        self._first_number: int | None = None
-        self._last_tried: range | None = None  # The latest scheduled window, whether or not it was recorded.
         self._reset_process_state()
         _drivers.add(self)
 
     def _reset_process_state(self) -> None:
         self.session = self._new_session()
+        self._windows.use(self.session)
         self.ranges = StepRanges()
         self.marking = False
-        self._baseline = Baseline()
         self._tool_listens = False
         self._running_in: int | None = None  # The process's id, during a run.
-        self._unscheduled = range(0)  # Steps that are in neither a window nor its baseline.
-        self._idle_steps = range(0)  # The same, while nothing else needs a look at each step.
+        self._idle_steps = range(0)  # Unscheduled steps, while nothing else needs a look at each one.
         self._in_idle_step = False
 
     def leave_to_parent(self) -> None:
         """Called in a forked child. If the child goes on to mark steps, it begins a run of its own."""
-        self._inherited = dict(vars(self))  # Never freed: a child can't destroy its parent's CUDA events.
+        _inherited.append((self.session, self._windows.baseline, self.ranges))
         self._reset_process_state()
-        if self._first_number is not None:
+        if self._windows.first_number is not None:
             self.session.window_is_owed = False
 
     def fail(self, action: str, error: Exception) -> None:
@@ -117,7 +113,7 @@ class StepDriver:
             with attempt_quietly("end a step"):
                 self._abandon_step(ran=True)
             with attempt_quietly("close a window"):
-                self._close_window("stepsight failed")
+                self._windows.close("stepsight failed")
         with attempt_quietly("restore the SIGTERM handler"):
             self.session.release_sigterm_if_idle()
 
@@ -156,16 +152,12 @@ class StepDriver:
         if self._running_in is None:
             self._begin_run(number)
         self._end_job_if_done()
-        if self._ranks.is_first or self._ranks.records:
-            self._follow_schedule(number)
-        else:
-            self._unscheduled = range(sys.maxsize)
-            self.session.triggers.poll()
+        self._windows.follow_schedule(*self._position)
         self.marking = self._tool_listens or Window.active is not None
         self.ranges.begin_step(number, marked=self.marking)
         watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
         busy = self.marking or self.session.results.pending or watches_each_step
-        self._idle_steps = range(0) if busy else self._unscheduled
+        self._idle_steps = range(0) if busy else self._windows.unscheduled
 
     @_guarded
     def set_phase(self, name: str | None) -> None:
@@ -178,7 +170,7 @@ class StepDriver:
         self.ranges.in_step = self._in_idle_step = False
         self.ranges.phase = None
         self._next_number += 1
-        self._baseline.end_step()
+        self._windows.baseline.end_step()
 
     @_guarded
     def _end_step(self) -> None:
@@ -188,7 +180,7 @@ class StepDriver:
         window = self.session.window
         is_last = window is not None and self._next_number >= window.steps.stop
         if window is None:
-            if (seconds := self._baseline.end_step()) is not None:
+            if (seconds := self._windows.baseline.end_step()) is not None:
                 self.session.triggers.add_step_time("steps", seconds)
         else:
             window.whole_steps += 1
@@ -196,7 +188,7 @@ class StepDriver:
                 device.synchronize()  # Inside the step, or the CPU's clock would miss the end of the GPU's work.
         self.ranges.end_step()
         if is_last:
-            self._close_window()
+            self._windows.close()
         self._end_job_if_done()
 
     @_guarded
@@ -209,12 +201,12 @@ class StepDriver:
     @_guarded
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
-        self._baseline.pause()
+        self._windows.baseline.pause()
         window = self.session.window
         if window is None or self.ranges.in_step:
             return
         if self._next_number >= window.steps.stop:
-            self._close_window()
+            self._windows.close()
         else:
             window.pause()
 
@@ -223,23 +215,24 @@ class StepDriver:
         """Called now and then during a long pause, such as a validation."""
         window = self.session.window
         if window is None:
-            self._deliver()
+            self._windows.deliver()
         elif window.paused_at is not None and time.monotonic() - window.paused_at > MAX_PAUSE_S:
-            self._close_window(f"the job paused for over {MAX_PAUSE_S} s")
+            self._windows.close(f"the job paused for over {MAX_PAUSE_S} s")
 
     @_guarded
     def interrupt(self, why: str) -> None:
         self._abandon_step(ran=True)
-        self._baseline.pause()
+        self._windows.baseline.pause()
         if self.session.window is not None:
-            self._close_window(why)
+            self._windows.close(why)
 
     @_guarded
     def close(self, error: BaseException | None = None, timeout_s: float = ANALYSIS_TIMEOUT_S) -> None:
         """End the run: close an open window, and wait for the results. `error` is what ended the job's loop."""
         if self._running_in != os.getpid():
-            if self._first_number is None and self._made_in == os.getpid() and not (self._rank or device.global_rank()):
-                self._warn_if_no_window(advise=True)
+            saw_no_step = self._windows.first_number is None and self._made_in == os.getpid()
+            if saw_no_step and not (self._rank or device.global_rank()):
+                self._windows.warn_if_no_window(self._next_number, advise=True)
             return
         self._running_in, self._idle_steps = None, range(0)
         atexit.unregister(self._close_at_exit)
@@ -261,16 +254,16 @@ class StepDriver:
         session = self.session
         self._running_in = os.getpid()
         atexit.register(self._close_at_exit)
-        if self._first_number is None:
-            self._first_number = number
-        self._ranks = find_ranks(session.launch, self._settings.ranks, self._rank, self._world_size, session.warner)
-        self._rank = self._ranks.rank
-        if self._ranks.is_first:
+        if self._windows.first_number is None:
+            self._windows.first_number = number
+        ranks = find_ranks(session.launch, self._settings.ranks, self._rank, self._world_size, session.warner)
+        self._windows.ranks, self._rank = ranks, ranks.rank
+        if ranks.is_first:
             session.advise_on_tool()
             session.triggers.listen(session.warner)
         session.live.start(self._rank)
         # The launcher's nsys records only in windows, but another rank may have opened one.
-        only_in_windows = session.launch.nsys is not None and self._ranks.world_size == 1
+        only_in_windows = session.launch.nsys is not None and ranks.world_size == 1
         self._tool_listens = ranges.attached_domain() is not None and not only_in_windows
 
     def _end_run(self, error: BaseException | None, timeout_s: float) -> None:
@@ -279,12 +272,12 @@ class StepDriver:
         session.triggers.stop_listening()
         session.live.stop()
         if not self._rank:
-            self._warn_if_no_window(advise=error is None)
+            self._windows.warn_if_no_window(self._next_number, advise=error is None)
         if error is not None or timeout_s < ANALYSIS_TIMEOUT_S:
             session.results.hurry()
         if isinstance(error, KeyboardInterrupt | SystemExit):
             timeout_s = min(timeout_s, HURRIED_WAIT_S)
-        self._deliver(timeout_s)
+        self._windows.deliver(timeout_s)
         session.flush_trackers(process_ends=False)  # A spawned worker may end without running its exit handlers.
         session.mention_unfinished_analysis()
 
@@ -292,82 +285,12 @@ class StepDriver:
         """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective."""
         if not self._settings.stop_after_window:
             return
-        steps = self.session.schedule.upcoming(self._first_number or 0)
+        steps = self.session.schedule.upcoming(self._windows.first_number or 0)
         if steps is None or self._next_number >= steps.stop:
             with self.session.warner.attempt("finish the window"):
                 device.synchronize()
             self.close()
-            end_job(self.session.launch, self._ranks.rank)
-
-    def _follow_schedule(self, number: int) -> None:
-        """At the start of a step, close, resume or open a window, or else time the step for the baseline."""
-        session, schedule = self.session, self.session.schedule
-        if session.window is not None:
-            if number in session.window.steps:
-                session.window.resume()
-                return
-            self._close_window()
-        if session.results.pending or session.live.readings:
-            self._deliver()
-        session.triggers.poll()
-        if number in self._unscheduled and session.triggers.reason is None:
-            return
-        scheduled, self._unscheduled = schedule.upcoming(number), schedule.unscheduled_from(number)
-        on_demand = range(number, number + self._settings.count)
-        if trigger := self._take_trigger(on_demand, scheduled):
-            self._last_tried = schedule.last_overlapping(on_demand)  # The triggered window takes its place.
-            self._open_window(on_demand, trigger)
-        elif scheduled is None or scheduled == self._last_tried:
-            return
-        elif number in scheduled:
-            self._last_tried = scheduled
-            self._open_window(scheduled, trigger=None)
-        elif not session.results.pending and number in schedule.baseline(scheduled, self._first_number or 0):
-            self._baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
-
-    def _take_trigger(self, on_demand: range, scheduled: range | None) -> str | None:
-        """The other ranks can't be told of a trigger, so it gives way to a window that they are about to record."""
-        reason = self.session.triggers.take()
-        overlaps = self._ranks.merges and scheduled is not None and scheduled.start < on_demand.stop
-        return None if overlaps or self._rank or self._settings.stop_after_window else reason
-
-    def _open_window(self, steps: range, trigger: str | None) -> None:
-        session = self.session
-        was_owed, session.window_is_owed = session.window_is_owed, False  # If it fails to open, a warning says why.
-        if Window.active is not None:
-            session.warner.warn(ANOTHER_WINDOW)
-            return
-        with self.attempt("record a window"):
-            self._start_recording(steps, trigger)
-            session.window_is_owed = was_owed
-
-    def _start_recording(self, steps: range, trigger: str | None) -> None:
-        session, ranks, baseline = self.session, self._ranks, self._baseline
-        number, global_step = self._position
-        if ranks.is_first:
-            session.prepare_trackers()
-        if ranks.records or trigger:
-            backend = session.choose_backend(torch_reserved=self._torch_reserved, many_ranks=ranks.merges)
-        else:
-            backend = NullBackend(session.launch)
-        device.synchronize()
-        cpu_clock_ms = baseline.cpu_clock_ms(session.triggers.baseline_limit) if trigger else None
-        is_new = baseline.update(cpu_clock_ms)
-        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": baseline.step_ms, **ranks.facts}
-
-        def start() -> Window:
-            remaining = range(number, steps.stop)
-            if ranks.merges and not trigger:
-                return RankWindow(backend, remaining, session.out_dir, facts, ranks, scheduled_start=steps.start)
-            return Window(backend, remaining, session.out_dir, facts)
-
-        if cpu_clock_ms:
-            trigger = f"{trigger} Its baseline is from the host's clock."
-        window = session.open_window(start, trigger=trigger, new_baseline=is_new)
-        if baseline.step_ms and not is_new:
-            window.notes.append("The windows are close together, so the baseline is an earlier window's.")
-        if number > steps.start:
-            window.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
+            end_job(self.session.launch, self._windows.ranks.rank)
 
     def _abandon_step(self, ran: bool) -> None:
         if not self.ranges.in_step:
@@ -378,31 +301,6 @@ class StepDriver:
             if self.session.window is not None:
                 self.session.window.cut_steps += 1
         self.ranges.abandon_step(markers.CUT if ran else markers.VOID)
-
-    def _close_window(self, why: str = "a step was cut short") -> None:
-        window = self.session.close_window(why)
-        if window.shared_folder is not None and window.has_steps and self._ranks.is_first:
-            with self.session.warner.attempt("merge the ranks' windows"):
-                self.session.results.gather(window.shared_folder, self._ranks.chosen)
-        self._deliver()
-
-    def _deliver(self, timeout_s: float = 0) -> None:
-        if self.session.deliver(timeout_s):
-            self._baseline.pause()  # The time that logging took is not the job's.
-        self.session.release_sigterm_if_idle()
-
-    def _warn_if_no_window(self, *, advise: bool) -> None:
-        session, first = self.session, self._first_number or 0
-        if not session.window_is_owed:
-            return
-        session.window_is_owed = False
-        if steps := session.schedule.upcoming(first):
-            cause = f"ended after {self._next_number} steps, before its window at step {steps.start}"
-            if advise:
-                cause += ". Lower skip"
-        else:
-            cause = f"began at step {first}, after its window at step {session.schedule.skip}. Raise skip, or set every"
-        session.warner.warn(f"nothing was recorded: {self._stage or 'the run'} {cause}.")
 
 
 def _leave_to_parent() -> None:

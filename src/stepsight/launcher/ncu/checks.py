@@ -15,11 +15,12 @@ from stepsight.capture.external import tool_attached
 from stepsight.config.launch import Launch
 from stepsight.config.settings import Selection
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.launcher.job import NotLaunched, start_tool
+from stepsight.launcher.job import NotLaunched
 from stepsight.launcher.ncu import trial_job
 from stepsight.launcher.ncu.commands import LOCAL_SOCKET, NO_WAIT, Commands
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.request import Request
+from stepsight.launcher.running import start_tool
 from stepsight.readers.ncu import log, metrics
 from stepsight.system import processes
 from stepsight.system.polling import wait_until

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError
-from stepsight.launcher.job import start_tool
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.relay import Relay
+from stepsight.launcher.running import start_tool
 from stepsight.readers.ncu import log
 from stepsight.system import processes
 from stepsight.system.polling import wait_until

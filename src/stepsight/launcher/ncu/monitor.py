@@ -15,9 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from stepsight.launcher.job import POLL_INTERVAL_S, ToolLost
+from stepsight.launcher.job import ToolLost
 from stepsight.launcher.ncu import measurement
 from stepsight.launcher.ncu.window_server import WindowServer
+from stepsight.launcher.running import POLL_INTERVAL_S
 from stepsight.readers.ncu import log
 from stepsight.system import processes
 

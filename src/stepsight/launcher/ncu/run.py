@@ -11,22 +11,13 @@ from pathlib import Path
 
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.settings import Selection
-from stepsight.launcher.job import (
-    Ending,
-    Job,
-    NotLaunched,
-    await_supervisor,
-    listen,
-    release,
-    run_job,
-    start_tool,
-    supervisor_command,
-)
+from stepsight.launcher.job import Ending, Job, NotLaunched
 from stepsight.launcher.ncu.commands import LOCAL_SOCKET, Commands
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
 from stepsight.launcher.ncu.monitor import NcuMonitor
 from stepsight.launcher.ncu.window_server import WindowServer
+from stepsight.launcher.running import await_supervisor, listen, release, run_job, start_tool, supervisor_command
 from stepsight.readers.ncu import log
 from stepsight.system import processes
 from stepsight.system.messages import say

@@ -12,10 +12,10 @@ from stepsight.capture.files import copy_report
 from stepsight.capture.ncu.backend import ANSWER_TIMEOUT_S, REPORT_FILE
 from stepsight.config.settings import Selection
 from stepsight.errors import StepsightError, describe
-from stepsight.launcher.job import accept_own, listen
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.idle import IdleNcus
 from stepsight.launcher.ncu.measurement import Measurement
+from stepsight.launcher.running import accept_own, listen
 from stepsight.system.messages import log_failure, warn
 
 

@@ -1,0 +1,136 @@
+"""Which of a loop's steps get a window, and with what baseline."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from stepsight.capture import device
+from stepsight.session.baseline import Baseline
+from stepsight.session.ranks import NullBackend, Ranks, RankWindow
+from stepsight.session.session import Session
+from stepsight.session.window import ANOTHER_WINDOW, Window
+
+
+class StepWindows:
+    """Opens and closes a session's windows for a `StepDriver`, as the schedule and the triggers ask.
+
+    Attributes:
+        ranks: This process's place in the job. The driver sets it at a run's first step.
+        first_number: The number of the first step that the driver saw, which is not zero in a resumed job.
+        unscheduled: Coming steps that are in neither a window nor its baseline.
+    """
+
+    def __init__(
+        self, stage: str | None, torch_reserved: bool, attempt: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
+        """`attempt` keeps a failure of its block from the job. Call `use` before anything else."""
+        self._stage, self._torch_reserved, self._attempt = stage, torch_reserved, attempt
+        self.ranks = Ranks(0, 1, [0])
+        self.first_number: int | None = None
+        self._last_tried: range | None = None  # The latest scheduled window, whether or not it was recorded.
+
+    def use(self, session: Session) -> None:
+        """Start with a new session. A forked child does, and keeps only its place in the schedule."""
+        self._session = session
+        self.baseline = Baseline()
+        self.unscheduled = range(0)
+
+    def follow_schedule(self, number: int, global_step: int) -> None:
+        """At the start of a step, close, resume or open a window, or else time the step for the baseline."""
+        session, schedule = self._session, self._session.schedule
+        if not (self.ranks.is_first or self.ranks.records):
+            self.unscheduled = range(sys.maxsize)
+            session.triggers.poll()
+            return
+        if session.window is not None:
+            if number in session.window.steps:
+                session.window.resume()
+                return
+            self.close()
+        if session.results.pending or session.live.readings:
+            self.deliver()
+        session.triggers.poll()
+        if number in self.unscheduled and session.triggers.reason is None:
+            return
+        scheduled, self.unscheduled = schedule.upcoming(number), schedule.unscheduled_from(number)
+        on_demand = range(number, number + session.settings.count)
+        if trigger := self._take_trigger(on_demand, scheduled):
+            self._last_tried = schedule.last_overlapping(on_demand)  # The triggered window takes its place.
+            self._open(on_demand, number, global_step, trigger)
+        elif scheduled is None or scheduled == self._last_tried:
+            return
+        elif number in scheduled:
+            self._last_tried = scheduled
+            self._open(scheduled, number, global_step, trigger=None)
+        elif not session.results.pending and number in schedule.baseline(scheduled, self.first_number or 0):
+            self.baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
+
+    def _take_trigger(self, on_demand: range, scheduled: range | None) -> str | None:
+        """The other ranks can't be told of a trigger, so it gives way to a window that they are about to record."""
+        reason = self._session.triggers.take()
+        overlaps = self.ranks.merges and scheduled is not None and scheduled.start < on_demand.stop
+        return None if overlaps or not self.ranks.is_first or self._session.settings.stop_after_window else reason
+
+    def _open(self, steps: range, number: int, global_step: int, trigger: str | None) -> None:
+        session = self._session
+        was_owed, session.window_is_owed = session.window_is_owed, False  # If it fails to open, a warning says why.
+        if Window.active is not None:
+            session.warner.warn(ANOTHER_WINDOW)
+            return
+        with self._attempt("record a window"):
+            self._start_recording(steps, number, global_step, trigger)
+            session.window_is_owed = was_owed
+
+    def _start_recording(self, steps: range, number: int, global_step: int, trigger: str | None) -> None:
+        session, ranks, baseline = self._session, self.ranks, self.baseline
+        if ranks.is_first:
+            session.prepare_trackers()
+        if ranks.records or trigger:
+            backend = session.choose_backend(torch_reserved=self._torch_reserved, many_ranks=ranks.merges)
+        else:
+            backend = NullBackend(session.launch)
+        device.synchronize()
+        cpu_clock_ms = baseline.cpu_clock_ms(session.triggers.baseline_limit) if trigger else None
+        is_new = baseline.update(cpu_clock_ms)
+        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": baseline.step_ms, **ranks.facts}
+
+        def start() -> Window:
+            remaining = range(number, steps.stop)
+            if ranks.merges and not trigger:
+                return RankWindow(backend, remaining, session.out_dir, facts, ranks, scheduled_start=steps.start)
+            return Window(backend, remaining, session.out_dir, facts)
+
+        if cpu_clock_ms:
+            trigger = f"{trigger} Its baseline is from the host's clock."
+        window = session.open_window(start, trigger=trigger, new_baseline=is_new)
+        if baseline.step_ms and not is_new:
+            window.notes.append("The windows are close together, so the baseline is an earlier window's.")
+        if number > steps.start:
+            window.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
+
+    def close(self, why: str = "a step was cut short") -> None:
+        window = self._session.close_window(why)
+        if window.shared_folder is not None and window.has_steps and self.ranks.is_first:
+            with self._session.warner.attempt("merge the ranks' windows"):
+                self._session.results.gather(window.shared_folder, self.ranks.chosen)
+        self.deliver()
+
+    def deliver(self, timeout_s: float = 0) -> None:
+        if self._session.deliver(timeout_s):
+            self.baseline.pause()  # The time that logging took is not the job's.
+        self._session.release_sigterm_if_idle()
+
+    def warn_if_no_window(self, steps_run: int, *, advise: bool) -> None:
+        session, first = self._session, self.first_number or 0
+        if not session.window_is_owed:
+            return
+        session.window_is_owed = False
+        if steps := session.schedule.upcoming(first):
+            cause = f"ended after {steps_run} steps, before its window at step {steps.start}"
+            if advise:
+                cause += ". Lower skip"
+        else:
+            cause = f"began at step {first}, after its window at step {session.schedule.skip}. Raise skip, or set every"
+        session.warner.warn(f"nothing was recorded: {self._stage or 'the run'} {cause}.")
