@@ -82,7 +82,7 @@ class Monitor:
         """The readings since the last call."""
         return [self.readings.popleft() for _ in range(len(self.readings))]
 
-    def show(self, summary: Summary) -> None:
+    def publish_summary(self, summary: Summary) -> None:
         """Put a window's figures on the Prometheus endpoint, if there is one."""
         if self._endpoint is not None:
             self._endpoint.summary = summary

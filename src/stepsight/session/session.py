@@ -83,7 +83,7 @@ class Session:
             out_dir=self.out_dir,
             launch=self.launch,
             warner=warner,
-            starts_run=self._serves,
+            profiles_calls=self._serves,
         )
         self.live = Monitor(settings, self.launch, self.out_dir, warner, driver.position)
         self.results = Results(settings, warner, on_summary=self._publish)
@@ -138,7 +138,7 @@ class Session:
             if recorded := window.close(why):
                 analysis_pid = self.results.submit(recorded, is_part=window.shared_folder is not None)
                 if self._server_run and self.trackers.wants_own_run():
-                    self._server_run.expect(recorded.file.parent, analysis_pid, self.settings.upload_raw)
+                    self._server_run.log_when_summarized(recorded.file.parent, analysis_pid, self.settings.upload_raw)
         if window.has_steps:
             self.window_is_owed = False
         return window
@@ -162,7 +162,7 @@ class Session:
         if process_ends:
             self.trackers.flush()
         else:
-            self.trackers.settle()
+            self.trackers.wait()
 
     def mention_unfinished_analysis(self) -> None:
         if self.results.pending:
@@ -172,7 +172,7 @@ class Session:
         if not self.launch.launcher_reports:
             show(summary, folder)
         self.summaries.append(summary)
-        self.live.show(summary)
+        self.live.publish_summary(summary)
         files = window_files(summary, folder, self.settings.upload_raw)
         for tracker in self.trackers.for_logging():
             with self.warner.attempt(f"log a window to {tracker}"):

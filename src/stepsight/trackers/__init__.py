@@ -30,7 +30,7 @@ class Tracker(Protocol):
 class Trackers:
     """All of one job's trackers: those that the user named, or else those that the job uses.
 
-    It belongs to the thread that runs the windows. `settle` and `flush` may also come from one that ends the job.
+    It belongs to the thread that runs the windows. `wait` and `flush` may also come from one that ends the job.
 
     Attributes:
         in_server: Set by the caller while the profiled calls come from an event loop or a worker thread.
@@ -46,9 +46,9 @@ class Trackers:
         out_dir: Path,
         launch: Launch,
         warner: Warner,
-        starts_run: bool,
+        profiles_calls: bool,
     ) -> None:
-        """`starts_run` says that the caller profiles calls, and starts a run of its own when `wants_own_run` asks."""
+        """`profiles_calls` says that the caller is `@profiled`, which starts a run of its own when `wants_own_run` asks."""
         self.in_server = self.has_live = False
         self._launch, self._warner = launch, warner
         self._context = Context(
@@ -57,7 +57,7 @@ class Trackers:
             out_dir=out_dir,
             loggers=loggers,
             named=named,
-            profiles_calls=starts_run,
+            profiles_calls=profiles_calls,
             in_server=lambda: self.in_server,
         )
         self._finders = {name: kind.finder_class(kind, self._context) for name, kind in TRACKER_CLASSES.items()}
@@ -115,7 +115,7 @@ class Trackers:
             (folder / _HANDOVER_FILE).write_text(json.dumps(message))
             self._handed_over = list(addresses)
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait a limited time for what is still being sent."""
         for tracker in self._found_so_far():
             tracker.wait()

@@ -83,7 +83,7 @@ def _leave_to_parent() -> None:
     global _lock
     _lock = threading.RLock()
     _retired.clear()
-    _server_run.let_go()
+    _server_run.close_pipe()
     if _driver is not None and _settings is not None:
         _driver.leave_to_parent()
         _start_afresh(_settings, listen=not _driver.calls.next_number())

@@ -43,7 +43,7 @@ class OwnRun:
     def __init__(self) -> None:
         self._helper: subprocess.Popen[bytes] | None = None
 
-    def expect(self, folder: Path, analysis: int, upload_raw: bool) -> None:
+    def log_when_summarized(self, folder: Path, analysis: int, upload_raw: bool) -> None:
         """Have a window logged, once the process with the pid `analysis` has summarized it."""
         pipe = self._pipe()
         hold = hold_captures(folder) if upload_raw else None
@@ -59,13 +59,13 @@ class OwnRun:
 
     def finish(self) -> None:
         """Have the run finished, and wait a limited time for that."""
-        if helper := self.let_go():
+        if helper := self.close_pipe():
             try:
                 helper.wait(FINAL_WAIT_S)
             except subprocess.TimeoutExpired:
                 warn(f"W&B is slow to answer. Process {helper.pid} goes on trying, and the files are kept.")
 
-    def let_go(self) -> subprocess.Popen[bytes] | None:
+    def close_pipe(self) -> subprocess.Popen[bytes] | None:
         """Close this process's end of the pipe, without waiting. Returns the helper, if there was one."""
         helper, self._helper = self._helper, None
         if helper is not None and helper.stdin is not None:
