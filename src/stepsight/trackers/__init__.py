@@ -48,7 +48,7 @@ class Trackers:
         warner: Warner,
         profiles_calls: bool,
     ) -> None:
-        """`profiles_calls` says that the caller is `@profiled`, which starts a run of its own when `wants_own_run` asks."""
+        """`profiles_calls` is for `@profiled`, which starts a run of its own when `wants_own_run` asks."""
         self.in_server = self.has_live = False
         self._launch, self._warner = launch, warner
         self._context = Context(
