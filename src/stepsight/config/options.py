@@ -22,10 +22,10 @@ class Options:
         count: The number of steps in a window.
         every: Start a window every so many steps. By default there is one window.
         out_dir: Each window gets a new folder under this one. By default it is `stepsight-out`.
-        trackers: Where to log: trackers' names such as "wandb", runs, Lightning loggers, or objects with
-            `log(summary, files)`. By default, those that the job already uses.
-        tool: What records the window: "torch", "nsys" or "ncu". The last two have to start the job, so naming one
-            here prints the command for that.
+        trackers: Where to log: names such as "wandb", "mlflow" or "tensorboard", runs, Lightning loggers, or objects
+            with `log(summary, files)` and optionally `log_live(reading)`. By default, those that the job already uses.
+        tool: What records the window: "torch", "nsys" or "ncu". The last two have to start the job, so if they
+            didn't, torch records and the command for them is printed. By default, the tool that started it, or torch.
         upload_raw: Send the raw capture to the tracker too.
         launch_skip: Under ncu, the number of matching kernel launches to pass over.
         launch_count: Under ncu, the number of kernel launches to measure.
@@ -33,8 +33,8 @@ class Options:
         slow_factor: Record a window when steps turn so many times slower than their recent median.
         cooldown_s: The least time between two windows that slow steps have started.
         max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
-        live_interval_s: The time that each reading of the live counters covers; as a flag, 0 turns them off. In a
-            script, None does.
+        live_interval_s: The seconds in each reading of the live counters, which the flag's value 0 turns off. In a
+            script, use None for that.
         dcgm_url: The address of a dcgm-exporter, for live counters on a GPU from before Hopper.
         prometheus: Serve Prometheus metrics on this loopback port, or on "HOST:PORT". True means port 9464.
         ranks: The ranks to record: "all", a rank, or a list such as "0,4-7". In training, rank zero merges their

@@ -144,8 +144,7 @@ class BaseTracker:
         raise NotImplementedError
 
     def send_live(self, readings: list[Reading]) -> None:
-        """If it raises, it gets the same readings again with the next one."""
-        raise NotImplementedError
+        """By default they are dropped. If it raises, it gets the same readings again with the next one."""
 
     def retry_command(self, window: Path) -> str | None:
         """The command that logs a window's folder here later, if there is one."""
