@@ -44,6 +44,12 @@ SERVER_PARTS = (
     "session.calls.driver",
     "session.sigterm",
 )
+LIGHTNING_PARTS = (
+    "frontends.lightning.steps",
+    "frontends.patches",
+    "session.step_ranges",
+    "lightning.StepsightCallback._is_in_charge",
+)
 BROKEN_JOB = """
     import stepsight
     from stepsight.capture import device
@@ -63,11 +69,7 @@ BROKEN_JOB = """
     [
         ("loop", [""], 150),
         ("server", SERVER_PARTS, 60),
-        (
-            "lightning",
-            ["frontends.lightning.steps", "frontends.patches", "lightning.StepsightCallback._is_in_charge"],
-            20,
-        ),
+        ("lightning", LIGHTNING_PARTS, 20),
     ],
     ids=["loop", "server", "lightning"],
 )
