@@ -200,3 +200,18 @@ def test_under_nsys_the_ranks_of_ddp_fork_are_merged(nsys):
     run(*STEPSIGHT, "run", "--skip", 2, "--count", 3, "--ranks", "all", "--", *command)
     (summary,) = windows()
     assert (summary["source"]["tool"], [row["rank"] for row in summary["ranks"]["rows"]]) == ("torch", [0, 1])
+
+
+def test_a_profiler_that_was_armed_before_its_first_step_records_in_a_child():
+    job = """
+        import os, sys, stepsight
+
+        profiler = stepsight.Profiler(skip=None, count=2)
+        profiler.arm()
+        if child := os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        with profiler:
+            list(profiler.steps(range(4)))
+    """
+    run(PYTHON, script(job))
+    assert [(each["steps"]["first"], each["steps"]["count"]) for each in windows()] == [(0, 2)]

@@ -102,9 +102,12 @@ class StepDriver:
     def leave_to_parent(self) -> None:
         """Called in a forked child. If the child goes on to mark steps, it begins a run of its own."""
         _inherited.append((self.session, self._windows.baseline, self.ranges))
+        was_armed = self.session.triggers.reason is not None
         self._reset_process_state()
         if self._windows.first_number is not None:
             self.session.window_is_owed = False
+        elif was_armed:  # The parent has run no step, so the request is for the child's.
+            self.arm()
 
     def fail(self, action: str, error: Exception) -> None:
         """Warn of a failure, and close the open window, which the same failure could keep from ever ending."""
