@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from stepsight.config.options import Options
-from stepsight.config.settings import LIVE_OPTIONS, read_variable, variable_for
+from stepsight.config.settings import LIVE_OPTIONS, flag_name, read_variable, variable_for
 from stepsight.config.signatures import Option, list_options
 
 # Trackers can be objects, and `--tool` has a meaning and a default of its own.
@@ -47,10 +47,6 @@ def to_launch_flags(options: dict[str, Any]) -> dict[str, Any]:
         else:
             flags[name] = value if name == "ranks" else checked
     return flags
-
-
-def flag_name(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _parameter(option: Option) -> inspect.Parameter:

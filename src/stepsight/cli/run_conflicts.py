@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepsight.cli.option_flags import flag_name
 from stepsight.config.ranks import check_ranks
-from stepsight.config.settings import Selection
+from stepsight.config.settings import Selection, flag_name
 from stepsight.errors import SettingsError
 from stepsight.launcher.ncu.request import Request
 

@@ -69,6 +69,10 @@ def make_settings(options: Options) -> Settings:
     return Settings(**values)
 
 
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def variable_for(name: str) -> str:
     return f"STEPSIGHT_{name.upper()}"
 

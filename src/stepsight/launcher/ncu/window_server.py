@@ -10,7 +10,7 @@ from typing import Any
 
 from stepsight.capture.files import copy_report
 from stepsight.capture.ncu.backend import ANSWER_TIMEOUT_S, REPORT_FILE
-from stepsight.config.settings import Selection
+from stepsight.config.settings import Selection, flag_name
 from stepsight.errors import StepsightError, describe
 from stepsight.launcher.ncu.commands import Commands
 from stepsight.launcher.ncu.idle import IdleNcus
@@ -86,7 +86,7 @@ class WindowServer:
                 raise
         assert self.measurement is not None
         if selection != self.measurement.selection and self.steps is None:
-            flags = (f"--{name.replace('_', '-')} {value!r}" for name, value in vars(selection).items() if value)
+            flags = (f"{flag_name(name)} {value!r}" for name, value in vars(selection).items() if value)
             warn(
                 "here ncu has to know its launches before the job starts, so the script's own choice is not "
                 f"used. Give it to `stepsight run`: {' '.join(flags)}"
