@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from stepsight import markers
 from stepsight.analysis.calls import Calls, find_calls
 from stepsight.analysis.intervals import Intervals, contains, covering, length, union
-from stepsight.analysis.units import ms, pct
+from stepsight.analysis.step_figures import step_figures
+from stepsight.analysis.units import ms
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture, rows_named
 from stepsight.summary.figures import Steps
@@ -28,6 +29,7 @@ class Scope:
     steps: Steps
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
     step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
+    steps_are_whole: bool = True  # False where no step ran to its end, so that parts of steps are counted.
 
 
 def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
@@ -63,7 +65,8 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if len(host) > 1:
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
     window = _window(steps, marks, counted)
-    return Scope(counted, window, host, _step_figures(steps, marks, window, notes), step_ranges=steps)
+    figures = step_figures(steps, _window_marks(marks), window, notes)
+    return Scope(counted, window, host, figures, step_ranges=steps, steps_are_whole=not cut.all())
 
 
 def _call_scope(capture: Capture, calls: Calls) -> Scope:
@@ -161,31 +164,3 @@ def _whole_capture(capture: Capture, steps: pd.DataFrame) -> Scope:
     times = (steps[["start", "end"]] if work.empty else work).to_numpy().ravel()
     window = union([times[times != BEFORE_CAPTURE].min()], [times.max()])
     return Scope(capture, window, dict.fromkeys(map(int, capture.ranges["process"].unique()), window), Steps())
-
-
-def _step_figures(steps: pd.DataFrame, marks: pd.DataFrame, window: Intervals, notes: list[str]) -> Steps:
-    count = int(steps["process"].value_counts().max())
-    first = int(steps["number"].iloc[0])
-    opens = _window_marks(marks)
-    facts = markers.window_facts(opens["name"].iloc[0]) if len(opens) else {}
-    figures = Steps(
-        first=None if first == UNKNOWN else first,
-        count=count,
-        mean_ms=ms(length(window) / count),
-        baseline_ms=markers.fact(facts, "baseline_ms", float),
-        paused_ms=ms((window[1:, 0] - window[:-1, 1]).sum()),
-        stage=facts.get("stage"),
-        global_step=markers.fact(facts, "global_step", int),
-    )
-    if figures.first is None:
-        notes.append("The step ranges carry no numbers, so the first step's number is unknown.")
-    if len(opens) > 1:
-        notes.append(f"The capture holds {len(opens)} windows, which are counted together.")
-    if figures.paused_ms:
-        notes.append(f"{figures.paused_ms:.1f} ms between steps (validation, an epoch's end or a pause) is left out.")
-    if figures.baseline_ms:
-        figures.slowdown_pct = pct(length(window) / count / 1e6 - figures.baseline_ms, figures.baseline_ms)
-    else:
-        why = "Too few steps ran before the window to time" if len(opens) else "The capture does not record"
-        notes.append(f"{why} an unprofiled step, so the profiler's own slowdown is unknown.")
-    return figures

@@ -51,6 +51,11 @@ class Baseline:
         self._last_step_ended: float | None = None
         self._cpu_seconds: deque[float] = deque(maxlen=_KEPT_STEPS)
 
+    @property
+    def facts(self) -> dict[str, object]:
+        """What a window's mark says of the baseline."""
+        return {"baseline_ms": self.step_ms}
+
     def begin_step(self) -> None:
         """Call only for the steps that are to be timed on the GPU."""
         if self._current is None:

@@ -94,7 +94,7 @@ class StepWindows:
         device.synchronize()
         cpu_clock_ms = baseline.cpu_clock_ms(session.triggers.baseline_limit) if trigger else None
         is_new = baseline.update(cpu_clock_ms)
-        facts = {"stage": self._stage, "global_step": global_step, "baseline_ms": baseline.step_ms, **ranks.facts}
+        facts = {"stage": self._stage, "global_step": global_step, **baseline.facts, **ranks.facts}
 
         def start() -> Window:
             remaining = range(number, steps.stop)
