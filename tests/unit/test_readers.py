@@ -132,6 +132,7 @@ def test_a_stored_summary_opens_whole():
     opened, written = Summary.load(stored).to_dict(), json.loads(stored.read_text())
     assert opened == summarize(stored).to_dict()
     unmeasured = dict.fromkeys(opened["kernels"][0])
+    assert set(opened.pop("unprofiled").values()) == {None}
     assert opened == dict.fromkeys(
         ("ncu", "serving", "findings", "breakdown", "ranks", "spread", "timeline")
     ) | written | {"kernels": [unmeasured | kernel for kernel in written["kernels"]]}

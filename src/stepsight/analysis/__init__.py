@@ -16,6 +16,7 @@ from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.phases import phase_figures
 from stepsight.analysis.serving import serving_figures
 from stepsight.analysis.spread import spread_of
+from stepsight.analysis.step_figures import add_unprofiled
 from stepsight.analysis.steps import Scope, find_scope, launched_in
 from stepsight.analysis.tensor import tensor_figures
 from stepsight.analysis.timeline import timeline_of
@@ -64,6 +65,7 @@ def analyse_with_scope(
 
 def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     """Add what follows from the figures. Call it last: ncu's counters can change what is known of a kernel."""
+    add_unprofiled(summary)
     devices = _devices(scope.counted) or _devices(capture)
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     if parts:

@@ -27,6 +27,7 @@ from stepsight.readers.ncu.launches import Counters, Launch
 from stepsight.readers.tables import BLOCK, GRID
 from stepsight.summary import Summary
 from stepsight.summary.figures import Ncu
+from stepsight.summary.unprofiled import ACTIVITY_OF_KERNELS
 
 
 def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, file: str) -> None:
@@ -52,7 +53,7 @@ def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, 
     summary.notes += [*counters.notes, *describe_gaps(counters)]
     if sampled.active_pct is None and (active := mean(covered, launch_figures.tensor_activity)) is not None:
         summary.tensor.active_pct = active
-        summary.notes.append("Tensor activity is instead over the kernels that ncu measured, not over the window.")
+        summary.notes.append(ACTIVITY_OF_KERNELS)
     if len(measured) < len(summary.kernel_rows):
         summary.notes.append(
             f"ncu measured {len(measured)} of {len(summary.kernel_rows)} kernels. The rest have nulls."

@@ -8,7 +8,11 @@ from stepsight import markers
 from stepsight.analysis.intervals import Intervals, length
 from stepsight.analysis.units import ms, pct
 from stepsight.readers.tables import UNKNOWN
+from stepsight.summary import Summary
 from stepsight.summary.figures import Steps
+from stepsight.summary.unprofiled import unprofiled_of
+
+_MISFIT_PCT = 10  # A baseline that is further than this from what the window allows is not of like steps.
 
 
 def step_figures(steps: pd.DataFrame, opens: pd.DataFrame, window: Intervals, notes: list[str]) -> Steps:
@@ -35,5 +39,26 @@ def step_figures(steps: pd.DataFrame, opens: pd.DataFrame, window: Intervals, no
         figures.slowdown_pct = pct(length(window) / count / 1e6 - figures.baseline_ms, figures.baseline_ms)
     else:
         why = "Too few steps ran before the window to time" if len(opens) else "The capture does not record"
-        notes.append(f"{why} an unprofiled step, so the profiler's own slowdown is unknown.")
+        notes.append(f"{why} an unprofiled step, so the figures include the profiler's overhead.")
     return figures
+
+
+def add_unprofiled(summary: Summary) -> None:
+    """Add the job's figures with no profiler, and a note where the baseline and the window don't fit each other."""
+    summary.unprofiled = unprofiled_of(summary)
+    steps, notes = summary.steps, summary.notes
+    if steps.mean_ms is None:
+        notes.append("With no steps there is no unprofiled step, so the figures include the profiler's overhead.")
+    elif (step_ms := summary.unprofiled.step_ms) is None:
+        if steps.baseline_ms:
+            notes.append("Part of a step can't be set against the baseline, so there are no unprofiled figures.")
+    elif steps.mean_ms < step_ms * (1 - _MISFIT_PCT / 100):
+        notes.append(
+            "The unprofiled steps were slower than the profiled ones. They may hold warm-up (raise skip), or a stall "
+            "that the window missed (raise count)."
+        )
+    elif (busy_ms := steps.mean_ms * (summary.gpu.busy_pct or 0) / 100) > step_ms * (1 + _MISFIT_PCT / 100):
+        notes.append(
+            f"A profiled step kept the GPU busy for {busy_ms:.2f} ms, which is longer than an unprofiled step, so the "
+            "unprofiled shares may be too high. The steps differ in their work, or wait for other profiled ranks."
+        )

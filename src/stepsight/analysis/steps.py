@@ -17,6 +17,7 @@ from stepsight.analysis.units import ms
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture, rows_named
 from stepsight.summary.figures import Steps
+from stepsight.summary.unprofiled import NO_WHOLE_STEP
 
 
 @dataclass
@@ -45,7 +46,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if not cut.all():
         steps = steps[~cut]
     elif len(steps):
-        notes.append("No step ran to its end, so the times per step are too low.")
+        notes.append(NO_WHOLE_STEP)
     if steps.empty and not any(len(rows) for rows in capture.work):
         raise StepsightError(
             "it holds no whole step and no CUDA activity. Check that the job used the GPU while it was recorded, "

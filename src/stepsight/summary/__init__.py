@@ -25,6 +25,7 @@ from stepsight.summary.figures import (
 from stepsight.summary.ranks import Ranks
 from stepsight.summary.spread import Spread
 from stepsight.summary.timeline import Timeline
+from stepsight.summary.unprofiled import Unprofiled, unprofiled_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +47,7 @@ class Summary(Struct, kw_only=True):
     source: Source
     window_ms: float | None
     steps: Steps
+    unprofiled: Unprofiled = field(default_factory=Unprofiled)
     findings: list[Finding] | None = None  # None where none were looked for.
     phases: dict[str, Phase]
     breakdown: Breakdown | None = None
@@ -70,9 +72,12 @@ class Summary(Struct, kw_only=True):
                     f"its schema_version is {stored.get('schema_version')!r}, and this stepsight reads "
                     f"{SCHEMA_VERSION}. Upgrade stepsight."
                 )
-            return msgspec.convert(stored, cls)
+            summary = msgspec.convert(stored, cls)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise StepsightError(f"the summary is damaged ({error}). Summarize the capture again.") from None
+        if "unprofiled" not in stored:
+            summary.unprofiled = unprofiled_of(summary)
+        return summary
 
     @property
     def kernels(self) -> pd.DataFrame:
