@@ -65,7 +65,7 @@ BAD = {
     "page": (b"\n<!DOCTYPE html><html>", "a web page"),
     "unfinished-export": (bytes(4096) + EXPORT[4096:50_000], "still writing"),
     "endless-kernel": (b'[{"ph": "X", "cat": "kernel", "ts": 0, "dur": 1e308}]', "over a century"),
-    "far-call": (b'[{"ph": "X", "cat": "runtime", "ts": 1e17}, {"ph": "X", "cat": "kernel"}]', "over a century"),
+    "far-call": (b'[{"ph": "X", "cat": "runtime", "ts": 1e17}, {"ph": "X", "cat": "kernel", "ts": 1}]', "a century"),
     "cut-json": (TRACE[:50_000], "cut short"),
     "cut-gzip": (gzip.compress(TRACE, 1)[:50_000], "cut short"),
     "cut-export": (EXPORT[:500_000], "cut short"),

@@ -107,10 +107,11 @@ class _Export:
         self._db, self._rows = db, db.rows
         self._strings = dict(self._rows("StringIds", "id, cast(value as text)", "value is not null"))
         # `--ts-normalize` gives times since 1970, which a float can't hold to the nanosecond.
-        timed, large = (_CUPTI + "RUNTIME", _CUPTI + "KERNEL", "NVTX_EVENTS"), f"rowid = 1 and start > {2**53}"
+        timed, large = (_CUPTI + "RUNTIME", _CUPTI + "KERNEL", "NVTX_EVENTS"), f"rowid < 99 and start > {2**53}"
         self._origin = min((int(start) for name in timed for (start,) in self._rows(name, "start", large)), default=0)
         versions = self._rows("META_DATA_EXPORT", "cast({value} as integer)", "{name} = 'EXPORT_SCHEMA_VERSION_MAJOR'")
         self._notes = [tables.NEWER_SCHEMA.format(major, _SCHEMA) for (major,) in versions if major > _SCHEMA]
+        self._unset_times = 0
 
     def capture(self) -> Capture:
         calls = self._calls()
@@ -121,7 +122,7 @@ class _Export:
         kernels["shared_bytes"] += kernels.pop("dynamic_bytes")
         symbols = self._symbols(kernels["name"], kernels.pop("mangled"))
         kernels["name"] = named(kernels["name"], self._strings, "(unnamed)")
-        return Capture(
+        capture = Capture(
             tool="nsys",
             kernels=launch_times.added_to(kernels),
             copies=launch_times.added_to(self._copies()),
@@ -136,6 +137,9 @@ class _Export:
             notes=self._notes,
             symbols=symbols,
         )
+        if self._unset_times:
+            capture.notes.append(tables.UNSET_TIMES.format(self._unset_times))
+        return capture
 
     def _table(self, name: str, columns: dict[str, str], where: str = "") -> pd.DataFrame:
         return self._frame(columns, self._db.integers(name, list(columns.values()), where))
@@ -144,6 +148,10 @@ class _Export:
         return self._from_origin(pd.DataFrame(dict(zip(columns, values, strict=True)), copy=False))
 
     def _from_origin(self, rows: pd.DataFrame) -> pd.DataFrame:
+        # CUPTI gives 0 for a time that it could not collect. Counted from the session's start, that is decades ago.
+        if (unset := (rows["start"] == 0) | (rows["start"] < -(2**53))).any():
+            rows = rows[~unset].reset_index(drop=True)
+            self._unset_times += int(unset.sum())
         for name in sorted({"start", "end"}.intersection(rows)):
             tables.check_times(rows[name].to_numpy())
             if self._origin:

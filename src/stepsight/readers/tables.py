@@ -20,6 +20,7 @@ NEWER_SCHEMA = (
     "The file's schema is version {}, and this stepsight knows {}. Whatever has moved since is missing from the "
     "figures: upgrade stepsight."
 )
+UNSET_TIMES = "The profiler gave no time to {} of its records, so they are left out."
 
 LAUNCH_CALL = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
 # Calls in which the host waits for the GPU, and calls in which it may: a copy of pageable memory blocks.

@@ -30,6 +30,7 @@ _KINDS = {
     "user_annotation": "range",
     **dict.fromkeys(("cpu_op", "operator"), "operator"),
 }
+_LEAST_CLOCK_US = 60e6  # torch counts from 1970, a boot or a quarter's start. Times below this were shifted since.
 _ANNOTATIONS = ("ProfilerStep#", markers.LABEL_PREFIX, LOADER)
 
 _Columns = dict[str, NDArray[Any]]
@@ -79,6 +80,7 @@ class Events:
     def __init__(self) -> None:
         self.matrix_arguments: list[tuple[str, bytes]] = []  # Each with its operator's name.
         self.kernel_arguments: list[bytes] = []  # A JSON array for each batch.
+        self.unset_times = 0  # How many events `tables` left out for having no time.
         self._kinds = _Memo(lambda category: _KINDS.get((category or "").lower()))
         self._operator_kinds, self._threads = _Memo(_operator_kind), _Memo(_thread)
         # By kind, a code for each name. A new name takes the next code.
@@ -103,6 +105,7 @@ class Events:
             kind: {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
             for kind, batches in self._batches.items()
         }
+        self.unset_times = _drop_unset_times(list(joined.values()))
         origin = min(np.fmin.reduce(columns["ts"], initial=np.inf) for columns in joined.values())
         del joined["matrix"]
         return {kind: _table(columns, origin, list(self._names[kind])) for kind, columns in joined.items()}
@@ -135,6 +138,19 @@ def _work_columns(kind: str, args: list[_CallArgs]) -> _Columns:
     elif kind == "copy":
         columns["bytes"] = _column(args, "bytes")
     return columns
+
+
+def _drop_unset_times(kinds: list[_Columns]) -> int:
+    """A record whose time CUPTI could not collect stands at 0, far from the others. Gives how many there were."""
+    first = min(columns["ts"].min(where=columns["ts"] > 0, initial=np.inf) for columns in kinds)
+    if not _LEAST_CLOCK_US < first < np.inf:
+        return 0
+    dropped = 0
+    for columns in kinds:
+        if (unset := columns["ts"] <= 0).any():
+            columns |= {name: values[~unset] for name, values in columns.items()}
+            dropped += int(unset.sum())
+    return dropped
 
 
 def _table(columns: _Columns, origin: float, names: list[str]) -> pd.DataFrame:

@@ -119,6 +119,8 @@ def _capture(trace: _Trace, events: Events) -> Capture:
     spans = list(found["range"][["start", "end", "process", "name", "thread"]].itertuples(index=False))
     launches, waits = tables.launches_and_waits(calls)
     notes = [tables.NEWER_SCHEMA.format(trace.schema_version, 1)] if trace.schema_version > 1 else []
+    if events.unset_times:
+        notes.append(tables.UNSET_TIMES.format(events.unset_times))
     if trace.log is None:
         marked = any(label.startswith(markers.LABEL_PREFIX) for label in found["range"]["name"].cat.categories)
         named = ((*span, *name, thread) for *span, label, thread in spans if (name := _range_name(label, marked)))
