@@ -1,4 +1,4 @@
-"""What a kernel's name says: whether it uses tensor cores, and how to shorten it."""
+"""What a kernel's name says: whether it uses tensor cores or communicates, and how to shorten it."""
 
 from __future__ import annotations
 
@@ -13,28 +13,32 @@ _RULES: tuple[tuple[bool | None, str, str], ...] = (
     (False, "function", r"^at::.*(elementwise|reduce|multi_tensor_apply)_kernel"),
     # Helpers that carry the name of the matrix kernel which they serve.
     (False, "instance", r"split_?k_?reduce|reduce_?split_?k|execute_split_k_kernel"),
-    (False, "function", r"init_device_workspace|compute\w*offsets|dot_do_o|convert_d[qk]|clear_dkv|splitkv_combine"),
-    (False, "instance", r"flashattn\w*(preprocess|postprocess|combine)|prepare_varlen"),
+    (False, "function", r"init_device_workspace|compute\w*offsets|dot_do_o|convert_d[qk]|clear_dkv"),
+    (False, "function", r"(splitkv|mla)_combine|flashinfer::\w*mergestate"),
+    (False, "instance", r"flashatt(n|ention)\w*(preprocess|postprocess|combine)|prepare_varlen"),
     # The instruction, where the name gives it: plain fused multiply-add, or a matrix instruction or its shape.
     (False, "instance", r"_[fdh]fma(_|\b)|simt"),
     (True, "instance", r"tensor_?op|tensor\d+x\d+x\d+|(?<![a-z])(w|g|wg|h|i|q|u|tc)mma|mma_atom|tcgen05|mfma"),
     (True, "instance", r"(?<![a-z0-9])[hsidcz](884|1688|16816|8816|16832|16864|161616)(?!\d)"),
     # Families that are built on matrix instructions alone.
-    (True, "function", r"^nvjet_|^sm(9\d|1\d\d)a?_xmma_\w*(gemm|fprop|dgrad|wgrad)|^cutlass3x_sm\d+\w*gemm"),
+    (True, "function", r"^nvjet_|^cutlass3x_sm\d+\w*gemm"),
+    (True, "function", r"^sm(9\d|1\d\d)a?_xmma_(?!depthwise)\w*(gemm|fprop|dgrad|wgrad)"),
     (True, "function", r"^(bmm|gemm)_\w+_m\d+x\d+x\d+_\w*sm1\d\d|^cijk_\w+_mi\d+x\d+|\bmarlin(_\w+)?::marlin$"),
     (True, "function", r"flash_(fwd|bwd)\w*_kernel|^fmha_?(v2|sm\d+)|sdpa_sm\d+_flash_[fb]prop|deep_gemm::\w*gemm"),
-    (True, "instance", r"flashattn(fwd|bwd)sm\d+|mainloopsm(90|100|120)\w*tma"),
+    (True, "instance", r"flashattn(fwd|bwd)|mainloopsm(90|100|120)\w*tma"),
+    (True, "function", r"\bcompute_(attn_ws|dqkv(_ws)?)$|^kernel_cutlass_\w*flashattention\w*(forward|backward)"),
+    (True, "function", r"flashinfer::.*(prefillwith\w*kvcache|podwithkvcachetensor|mlapaged?attention)\w*kernel"),
     # Memory-efficient attention: half precision from Volta on, and fp32 (as three TF32 products) from Ampere on.
     (True, "function", r"^fmha_cutlass[fb]_(b?f16\w*_sm(7\d|8\d)|f32\w*_sm8\d)"),
     (False, "function", r"^fmha_cutlass[fb]_\w*_sm[5-7]\d"),
     # Matrix and convolution kernels that run on the ordinary cores.
-    (False, "function", r"(?<![a-z])[sdcz]gemm|_scudnn|gemv|gemmk1|gemmsn|(dgrad|wgrad\w*)_engine|\bdot_kernel"),
+    (False, "function", r"(?<![a-z])[sdcz]gemm|_[si]cudnn|gemv|gemmk1|gemmsn|(dgrad|wgrad\w*)_engine|\bdot_kernel"),
     (False, "function", r"winograd\w*(data|filter|delta|output|tiles)|fft[123]d|_fft\b|depthwise|shmem_tiling|_c1_k1"),
     # Any other matrix, convolution or attention work could go either way.
     (None, "function", r"gemm(?!a)|matmul|(?<![a-z])(x?mma|b?mm(?![a-z]))|conv(?!ert)"),
     (None, "function", r"attention|attn|fmha|rnn|lstm|gru|cutlass"),
     # Libraries and operations with no matrix product in them.
-    (False, "function", r"^at::|^c10d?::|\bcub::|\bthrust::|\brocprim::|^nccl|^cunn_|^cudnn::(bn_|ops::|pooling)"),
+    (False, "function", r"^at::|^c10d?::|\bcub::|\bthrust::|\brocprim::|^cunn_|^cudnn::(bn_|ops::|pooling)"),
     (False, "function", r"(elementwise|reduce|norm|scal|embedding|cache\w*)_kernel|softmax_warp|multi_tensor_apply"),
     (False, "function", r"nchwtonhwc|nhwctonchw|addpadding|tensortransform|transpose_read|im2col|col2im"),
     (False, "function", r"split_embedding_|^epilogue::impl::|\bbatchnorm_|layer_norm_\w*kernel"),
@@ -43,11 +47,23 @@ _COMPILED = [(verdict, part, re.compile(pattern, re.IGNORECASE)) for verdict, pa
 # A bare identifier is a vendor's kernel or a Triton one. Triton's are named by people, or after the operators fused
 # into them, whatever instructions were emitted.
 _VENDOR = re.compile(
-    r"_Z|nvjet_|sm\d+a?_|(maxwell|pascal|volta|turing|ampere|hopper)_|cudnn_|cutlass|nccl|Cijk_|fmha(_cutlass|_v2|Sm)"
-    r"|(bmm|gemm)_\w+_sm1\d\d|(conv|dgrad|wgrad)2d_(c1_k1|shmem_tiling)"
+    r"_Z|nvjet_|sm\d+a?_|(trt_)?(maxwell|pascal|volta|turing|ampere|hopper)_|cudnn_|cutlass|Cijk_"
+    r"|fmha(_cutlass|_v2|Sm)|kernel_cutlass_\w*FlashAttention|(bmm|gemm)_\w+_sm1\d\d"
+    r"|(conv|dgrad|wgrad)2d_(c1_k1|shmem_tiling)"
 )
 
-_COMMUNICATION = re.compile(r"^(nccl|rccl|mscclKernel)|cross_device_reduce|(one|two)_?shot_?all_?reduce", re.I)
+_COMMUNICATION = re.compile(
+    # A collective, by its own name.
+    r"(?<!sm)all_?(reduce|gather|to_?all|2all)|reduce_?scatter|cross_device_|moe_?a2a"
+    # Libraries that do nothing else, and the instructions and protocols that reach another GPU's memory.
+    r"|(?<![a-z])([nr]ccl|msccl|k?userbuffers_)|(nv|roc_?)shmem|symmetric_memory|quickreduce|multimem|lamport"
+    r"|^(barrier|sync|broadcast|fcollect|rdxn)_on_stream_kernel|^(barrier|(put|wait)_signal)_kernel$"
+    # The exchange of tokens between experts.
+    r"|deep_ep(?!.*layout)|hybrid_ep.*(dispatch|combine|sync)|mori.*ep(dispatch|combine)",
+    re.IGNORECASE,
+)
+# These compute, whatever else they are named after: Inductor's kernels, and products with a collective fused in.
+_COMPUTES = re.compile(r"^triton_(poi|red|per|tem|for)_|gemm(?!a)|matmul", re.IGNORECASE)
 
 _MAX_SHORT = 80
 _GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel|multi_tensor_apply_kernel|^(device_)?kernel\d?$", re.I)
@@ -57,6 +73,8 @@ _WRAPPERS = re.compile(r"gpu_(index_)?kernel|^[AB]?(Un|Bin)aryFunctor|^BinaryOp\
 
 def uses_tensor_cores(name: str) -> bool | None:
     """True or False where the name settles it, and None where it doesn't."""
+    if is_communication(name):
+        return False
     if name.isidentifier() and not _VENDOR.match(name):
         return None
     function, arguments = _split(name)
@@ -66,7 +84,8 @@ def uses_tensor_cores(name: str) -> bool | None:
 
 def is_communication(name: str) -> bool:
     """Whether a kernel exchanges data with other ranks. Its duration includes the wait for them."""
-    return bool(_COMMUNICATION.search(_split(name)[0]))
+    function = _split(name)[0]
+    return bool(_COMMUNICATION.search(function)) and not _COMPUTES.search(function)
 
 
 def short_name(name: str) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepsight.analysis.kernel_names import is_communication
 from stepsight.config.settings import Selection
 from stepsight.readers.tables import BLOCK, GRID
 
@@ -24,7 +25,6 @@ MAX_LAUNCHES = 60
 _MAX_CONSIDERED = 20_000  # Launches, from the window's start.
 _MORE_KERNELS = 8  # With a few more kernels, a shorter run may do.
 _SAME_WORK = 1.4  # Launches of one grid that differ by more than this factor are taken to do different work.
-_NCCL = re.compile(r"(void )?nccl")
 
 
 class _Run(NamedTuple):
@@ -46,8 +46,8 @@ def choose_launches(
 
     The selection's filter is for the kernels' mangled names, which `symbols` gives.
     """
-    names = kernels["name"].unique()
-    allowed = [name for name in names if name in symbols and not _NCCL.match(name) and re.search(pattern or "", name)]
+    names = [name for name in kernels["name"].unique() if not is_communication(name)]  # Replaying those would hang.
+    allowed = [name for name in names if name in symbols and re.search(pattern or "", name)]
     launches = kernels[kernels["name"].isin(allowed)].sort_values(["launched", "correlation", "start"])
     if launches.empty:
         return None

@@ -104,7 +104,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         limit = job.flags.get("launch_count") or commands.reduced_launch_count
         selection = choose_launches(kernels, capture.symbols, tensor_names, job.flags.get("kernel"), limit)
         if selection is None:
-            raise StepsightError("the window has no kernel to measure, apart from NCCL's and any that --kernel omits.")
+            raise StepsightError("the window has no kernel to measure, apart from collectives and what --kernel omits.")
         say(f"pass 2 of 2: ncu, on {selection.launch_count} launches, after skipping {selection.launch_skip}.")
         run = run_under_ncu(commands, job.with_flags(**asdict(selection)).repeated())
         ending = run.ending
@@ -123,7 +123,7 @@ def _second_pass(commands: Commands, job: Job, summary: Summary, folder: Path) -
         if summary.ncu and (coverage := summary.ncu.coverage_pct or 0) < 90 and "kernel" not in job.flags:
             summary.notes.append(
                 f"ncu's launches stand for only {coverage:.0f}% of kernel time. Raise --launch-count, or seed the job "
-                "so that both runs launch the same kernels. NCCL's kernels are never measured."
+                "so that both runs launch the same kernels. Collectives are never measured."
             )
         return ending
     except KeyboardInterrupt:

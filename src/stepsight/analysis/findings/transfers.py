@@ -62,6 +62,11 @@ def exposed_communication(facts: Facts) -> Claim | None:
     )
     if facts.serving:
         fix = "Use fewer GPUs for one model where it fits, keep them on one NVLink node, or batch more requests."
+    elif "ccl" not in rows[0].name:
+        fix = (
+            "Such kernels serve tensor or expert parallelism. Split the model over fewer GPUs where it fits, keep them "
+            "on one NVLink node, or overlap one micro-batch's exchange with another's compute."
+        )
     elif any(word in rows[0].name for word in ("AllGather", "ReduceScatter")):
         fix = (
             "In FSDP, wrap each block by itself and prefetch (`forward_prefetch=True`), communicate in bf16 "
