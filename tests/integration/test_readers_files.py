@@ -88,6 +88,32 @@ def test_a_damaged_report_is_refused(nsys):
         summarize("bad.nsys-rep")
 
 
+@pytest.mark.parametrize(
+    ("year", "cause"), [(2099, r"nsys 2099\.1\.2 recorded it.*older nsys 20"), (2021, "cut short")]
+)
+def test_a_reports_version_is_blamed_only_if_it_is_newer(nsys, year, cause):
+    Path("other.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report %d@1@2@63-1v0.\n" % year + bytes(100))
+    with pytest.raises(StepsightError, match=cause):
+        summarize("other.nsys-rep")
+
+
+def test_turings_sampled_activity_is_an_upper_bound_that_settles_no_kernel():
+    unnamed = "update StringIds set value = 'mine_' || id where value like 'nvjet%';"
+    turing = "update TARGET_INFO_GPU_METRICS set metricName = replace(metricName, 'Tensor Active', '{}')"
+    usual = summarize(changed(unnamed))
+    shared = summarize(changed(unnamed + turing.format("Tensor Active / FP16 Active")))
+    verdicts = [{row.tensor_core for row in each.kernel_rows if "mine_" in row.name} for each in (usual, shared)]
+    assert True in verdicts[0]
+    assert verdicts[1] == {None}
+    assert shared.tensor.active_pct == usual.tensor.active_pct
+    assert ["upper bound" in " ".join(each.notes) for each in (usual, shared)] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["gpt-bf16.sqlite.xz", "gpt-bf16.pt.trace.json.gz", "kernel-zoo.ncu-rep.xz"])
+def test_every_tool_gives_the_compute_capability(name):
+    assert summarize(DATA / name).gpu.compute_capability == 9.0
+
+
 def test_a_file_that_expands_too_far_is_refused_early():
     Path("bomb.gz").write_bytes(gzip.compress(b" " * 2**24) * 1000)  # 16 GB.
     with pytest.raises(StepsightError, match="over 500 times its size"):

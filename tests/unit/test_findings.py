@@ -156,10 +156,21 @@ def test_faster_kernels_win_nothing_while_the_host_is_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "fix"), [("NVIDIA A100", "bf16-mixed"), ("Tesla T4", '"16-mixed'), ("Tesla P100-PCIE", None)]
+    ("gpu", "major", "minor", "fix"),
+    [
+        ("NVIDIA A100", 0, 0, "bf16-mixed"),
+        ("Tesla T4", 0, 0, '"16-mixed'),
+        ("Tesla P100-PCIE", 0, 0, None),
+        ("NVIDIA RTX 2000 Ada Generation", 8, 9, "bf16-mixed"),
+        ("NVIDIA Graphics Device", 7, 5, '"16-mixed'),
+        ("Xavier", 7, 2, '"16-mixed'),
+        ("NVIDIA GeForce GTX 1660", 7, 5, None),
+        ("Quadro GP100", 6, 0, None),
+    ],
 )
-def test_the_precision_advised_is_one_that_the_gpu_has(gpu, fix):
-    summary = analyse(kernel(0, 0, 10, SGEMM), top={"deviceProperties": [{"id": 0, "name": gpu}]})
+def test_the_precision_advised_is_one_that_the_gpu_has(gpu, major, minor, fix):
+    device = {"id": 0, "name": gpu, "computeMajor": major, "computeMinor": minor}
+    summary = analyse(kernel(0, 0, 10, SGEMM), top={"deviceProperties": [device]})
     assert [fix in finding.fix for finding in summary.findings] == [True] * bool(fix)
 
 
@@ -181,6 +192,9 @@ def row(name, ms=1, tensor_core=False, **counters):
         ("void cutlass::Kernel<cutlass_80_tensorop_s1688gemm_64x64_16x6_nn_align1>(Params)", True, "misaligned"),
         ("void cutlass::Kernel<cutlass_80_tensorop_s1688gemm_64x64_16x6_nn_align4>(Params)", True, None),
         ("void cutlass::Kernel2<cutlass_80_tensorop_d884gemm_64x32_16x4_nn_align1>(T1::Params)", True, None),
+        ("void cutlass::Kernel2<cutlass_80_tensorop_c1688gemm_64x64_16x4_nt_align1>(T1::Params)", True, None),
+        ("volta_sgemm_int8_128x128_nt", False, None),
+        ("maxwell_scudnn_int8_128x64_relu_small_nn_v1", False, None),
         ("volta_dgemm_128x64_nn", False, None),
         ("void gemv2T_kernel_val<int, int, float, float>(float)", False, None),
         (FILL, False, None),

@@ -96,6 +96,7 @@ def test_several_gpus_give_mean_shares_and_summed_rates_and_no_partial_sum():
         ("Tesla T4", (7, 5), 40, 1590, 65),
         ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 1410, 312),
         ("NVIDIA A10", (8, 6), 72, 1695, 125),
+        ("NVIDIA A10G", (8, 6), 80, 1710, 70),
         ("NVIDIA L40S", (8, 9), 142, 2520, 362),
         ("NVIDIA H200", (9, 0), 132, 1830, 989),
         ("NVIDIA H20", (9, 0), 78, 1980, None),

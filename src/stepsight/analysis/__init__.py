@@ -100,10 +100,12 @@ def _gpu_figures(capture: Capture, scope: Scope, devices: list[int]) -> Gpu:
         overlap(covering(*(rows[rows["device"] == device] for rows in capture.work)), scope.window)
         for device in devices
     )
+    capabilities = (capture.devices[each].compute_capability for each in devices if each in capture.devices)
     return Gpu(
         kernel_count=len(scope.counted.kernels),
         kernel_ms=ms(duration(scope.counted.kernels)),
         graph_ms=ms(duration(scope.counted.graphs)),
         busy_pct=pct(busy, length(scope.window) * len(devices)),
         devices=[capture.devices[each].name if each in capture.devices else f"GPU {each}" for each in devices],
+        compute_capability=min(filter(None, capabilities), default=None),
     )

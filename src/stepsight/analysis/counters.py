@@ -68,6 +68,7 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
     ]
     rows = longest_first([_row(name, own, counters) for name, own in by_name(counters.launches).items()])
     durations = [row.ms for row in rows if row.ms is not None]
+    capabilities = {launch.capability for launch in counters.launches if launch.capability}
     summary = Summary(
         source=Source("ncu", file),
         window_ms=None,
@@ -77,6 +78,7 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
             kernel_count=sum(row.count for row in rows),
             kernel_ms=round(sum(durations), 6) if durations else None,
             devices=list(dict.fromkeys(launch.device for launch in counters.launches if launch.device)),
+            compute_capability=min((major + minor / 10 for major, minor in capabilities), default=None),
         ),
         tensor=time_shares(rows, opaque_ms=0),
         ncu=Ncu(file, sum(row.count for row in rows), None, tensor_ms(everything) if durations else None),

@@ -20,6 +20,11 @@ def tensor_figures(
 ) -> Tensor:
     opaque = ms(duration(scope.counted.graphs))
     active = _window_activity(capture, scope, devices, notes)
+    if active is not None and capture.samples_include_fp16:
+        notes.append(
+            "This GPU samples its tensor cores and plain fp16 arithmetic as one counter, so tensor activity is an "
+            "upper bound, and no kernel gets its own from samples. `stepsight run --deep` tells the two apart."
+        )
     if opaque:
         notes.append(
             "CUDA graphs were traced as wholes, so their time counts as busy and as unknown. "
@@ -40,7 +45,7 @@ def time_shares(kernels: list[Kernel], opaque_ms: float) -> Tensor:
 
 def activity_by_kernel(capture: Capture, counted: pd.DataFrame) -> dict[str, float]:
     """Mean tensor activity over the samples that a kernel had to itself. Short kernels have none."""
-    if capture.samples.empty:
+    if capture.samples.empty or capture.samples_include_fp16:
         return {}
     found = []
     for device, own in counted.groupby("device"):

@@ -16,6 +16,7 @@ _SM_COUNT, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
 _FLOPS_PER_CYCLE = {(7, 0): 1024, (7, 5): 1024, (8, 0): 2048, (8, 6): 1024, (8, 9): 1024, (9, 0): 4096, (10, 0): 8192}
 # These run their tensor cores at a lower rate than the others of their kind, or at one that depends on the accumulator.
 _OTHER_RATE = re.compile(r"GeForce|TITAN|\b(H20|L2|L20|L40)\b")
+_HALF_RATE = re.compile(r"\bA10G\b")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ def job_gpus() -> list[Gpu]:
 
 def flops_per_cycle(name: str, capability: tuple[int, int], sms: int) -> int | None:
     rate = _FLOPS_PER_CYCLE.get(capability)
-    return None if rate is None or _OTHER_RATE.search(name) else rate * sms
+    if rate is None or _OTHER_RATE.search(name):
+        return None
+    return rate * sms // 2 if _HALF_RATE.search(name) else rate * sms
 
 
 def _has_context(driver: Any, ordinal: int) -> bool:

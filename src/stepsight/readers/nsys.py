@@ -15,9 +15,10 @@ from stepsight import markers
 from stepsight.errors import StepsightError
 from stepsight.readers import tables
 from stepsight.readers.database import Database
+from stepsight.readers.nsys_versions import recorded_with, why_not_exported
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
 from stepsight.system.messages import say
-from stepsight.system.tools import error_sentence, find_tool, run_tool
+from stepsight.system.tools import find_tool, run_tool
 
 EXPORT_TIMEOUT_S = 3600
 _SLOW_REPORT_BYTES = 20e6
@@ -52,6 +53,7 @@ _DIRECTIONS = {
     **dict.fromkeys((2, 4, 12), "d2h"),
     **dict.fromkeys((5, 6, 7, 8, 10, 13), "d2d"),
 }
+_SHARED_WITH_FP16 = "metricName like 'Tensor Active%FP16%'"
 _PAGEABLE, _UNKNOWN_MEMORY = 0, (7, UNKNOWN)
 _MARK, _PUSH_POP, _START_END, _DOMAIN_CREATE = 34, 59, 60, 75
 _LIBRARY_DOMAINS = re.compile(r"(?i)nccl|cccl|cublas(lt)?|cudnn|cusparse|cusolver|cufft|cufile|nvshmem|mpi|ucx")
@@ -72,14 +74,12 @@ def export_report(report: Path, export: Path) -> None:
     try:
         nsys = find_tool("nsys")
     except StepsightError as error:
-        raise StepsightError(f"only nsys can open this report, and {error} Or give its .sqlite export.") from None
+        needed = f"nsys {version} or later" if (version := recorded_with(report)) else "nsys"
+        raise StepsightError(f"only {needed} can open this report, and {error} Or give its .sqlite export.") from None
     command = (nsys, "export", "--type=sqlite", "--quiet=true", f"--output={export}", str(report))
     done = run_tool(*command, timeout=EXPORT_TIMEOUT_S)
     if done.returncode or not export.exists():
-        raise StepsightError(
-            f"nsys could not export it: {error_sentence(done.stdout)} It may be cut short, or come from a newer nsys: "
-            "export it with the nsys that recorded it (`nsys export --type sqlite`)."
-        )
+        raise StepsightError(why_not_exported(report, nsys, done.stdout))
 
 
 def read_export(path: Path) -> Capture:
@@ -130,6 +130,7 @@ class _Export:
             graphs=launch_times.added_to(self._work("GRAPH_TRACE", {})),
             ranges=self._ranges(),
             samples=self._samples(),
+            samples_include_fp16=bool(self._rows("TARGET_INFO_GPU_METRICS", "1", _SHARED_WITH_FP16)),
             devices=self._devices(),
             launches=launches,
             waits=waits,
@@ -228,7 +229,8 @@ class _Export:
     def _devices(self) -> dict[int, Device]:
         rows = self._rows(
             "TARGET_INFO_GPU",
-            "{id}, {name}, {computeMajor}, {maxWarpsPerSm}, {maxBlocksPerSm}, {maxRegistersPerSm}, {maxShmemPerSm}",
+            "{id}, {name}, {computeMajor}, {maxWarpsPerSm}, {maxBlocksPerSm}, {maxRegistersPerSm}, {maxShmemPerSm}, "
+            "{computeMinor}",
             "{id} >= 0 and typeof({name}) = 'text'",
         )
         return {key: Device(name, *(n if n > 0 else None for n in limits)) for key, name, *limits in rows}

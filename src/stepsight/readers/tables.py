@@ -52,6 +52,11 @@ class Device:
     blocks: int | None = None
     registers: int | None = None
     shared_bytes: int | None = None
+    minor: int | None = None
+
+    @property
+    def compute_capability(self) -> float | None:
+        return None if self.major is None else self.major + (self.minor or 0) / 10
 
 
 class Operator(NamedTuple):
@@ -84,6 +89,7 @@ class Capture:
     symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
     operators: dict[int, Operator] = field(default_factory=dict)  # Of matrix kernels, by correlation id.
     sites: pd.Series[str] | None = None  # Where the job's Python stood, by time.
+    samples_include_fp16: bool = False  # Turing has one counter for its tensor cores and plain fp16 arithmetic.
     rank: int | None = None  # Where the tool itself records them.
     world_size: int | None = None
 

@@ -179,6 +179,7 @@ def _device(found: _Properties) -> Device:
     return Device(
         name=found.name or f"GPU {found.id}",
         major=found.compute_major or None,
+        minor=found.compute_minor,
         warps=found.max_threads_per_multiprocessor // 32 or None,
         blocks=_MAX_BLOCKS.get((found.compute_major, found.compute_minor)),
         registers=found.regs_per_multiprocessor,

@@ -44,6 +44,7 @@ class Gpu(Struct):
     graph_ms: float | None = None
     busy_pct: float | None = None
     devices: list[str] = []
+    compute_capability: float | None = None  # The lowest, if the GPUs differ.
 
 
 class Tensor(Struct):

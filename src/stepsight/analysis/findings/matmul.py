@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
+from stepsight.analysis.gpu_features import has_bf16, has_tensor_cores
 from stepsight.analysis.units import pct, round_up
 from stepsight.readers.tables import Operator
 from stepsight.summary.figures import Evidence, Kernel
@@ -17,15 +18,15 @@ _PRODUCT = re.compile(
     r"|simt_[sh](fprop|[dw]grad)|winograd(Forward|Wgrad)|^fmha_cutlass[FB]_f32"
 )
 _NARROW = re.compile(r"(?i)half|bfloat|(?<![a-z0-9])(fp16|b?f16|bf16bf16|f16f16)|hgemm|hcudnn")
-_WIDE = re.compile(r"double|f64|complex|cf32|[dz]884|[dz]1688")
+# Doubles, complex numbers and integers: neither mixed precision nor padding to 8 is the fix for them.
+_OTHER_TYPES = re.compile(r"double|f64|complex|cf32|[dz]884|[cdz]1688|(?<![a-z])(int8(?!_t)|i8(?!\d))")
 _ELEMENTS = re.compile(r"cutlass\w*(?:gemm|fprop|grad)\w*_align(\d+)\b")
-_NO_TENSOR_CORES = re.compile(r"GTX|\b(P100|P40?|K[48]0|M[46]0|MX\d+|T([456]|1[02]|20)00)\b|Quadro [KMP]")
 
 
 def kind_of(row: Kernel) -> str | None:
     """Which of the two findings a kernel belongs to, if any."""
     instance = row.name.partition("(T1")[0]
-    if _WIDE.search(instance):
+    if _OTHER_TYPES.search(instance):
         return None
     narrow = bool(_NARROW.search(instance))
     if not row.tensor_core and _PRODUCT.search(instance) and "split_k_kernel" not in instance:
@@ -39,15 +40,15 @@ def kind_of(row: Kernel) -> str | None:
 def fp32_matmul(facts: Facts) -> Claim | None:
     if not (rows := _rows(facts, "fp32-matmul")):
         return None
-    has_bf16 = not any(re.search(r"V100|T4\b|RTX 20|TITAN|Quadro", name) for name in facts.summary.gpu.devices)
-    autocast = f'`torch.autocast("cuda", torch.{"bfloat16" if has_bf16 else "float16"})`'
+    bf16 = has_bf16(facts.summary.gpu)
+    autocast = f'`torch.autocast("cuda", torch.{"bfloat16" if bf16 else "float16"})`'
     if facts.serving:
         fix = f"Run the model under {autocast}, or load its weights in that type."
-    elif has_bf16:
+    elif bf16:
         fix = f'Use mixed precision: `Trainer(precision="bf16-mixed")`, or run the forward pass under {autocast}.'
     else:
         fix = f'Use mixed precision: `Trainer(precision="16-mixed")`, or {autocast} with a `GradScaler`.'
-    if has_bf16:
+    if bf16:
         fix += ' To keep fp32 tensors, `torch.set_float32_matmul_precision("high")` allows TF32, which wins less.'
     what = "Matrix products and convolutions in fp32 run without tensor cores"
     return _claim(facts, rows, title="fp32 math misses the tensor cores", what=what, speedup=FP32_SPEEDUP, fix=fix)
@@ -66,7 +67,7 @@ def misaligned_matmul(facts: Facts) -> Claim | None:
 
 
 def _rows(facts: Facts, kind: str) -> list[Kernel]:
-    if any(_NO_TENSOR_CORES.search(name) for name in facts.summary.gpu.devices):
+    if not has_tensor_cores(facts.summary.gpu):
         return []
     return [row for row in facts.summary.kernel_rows if row.ms and kind_of(row) == kind]
 
