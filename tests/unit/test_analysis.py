@@ -11,9 +11,9 @@ def test_the_window_ends_when_the_gpu_does():
     assert (summary.window_ms, summary.steps.mean_ms, summary.gpu.busy_pct) == (20, 10, 95)
 
 
-def test_earlier_work_is_not_counted_but_is_not_idle():
-    earlier = kernel(None, 0, 12) + kernel(5, 12, 14)
-    summary = analyse(earlier, span("step", 10, 20), copy(11, 13, 15), kernel(12, 15, 17), kernel(21, 22, 30))
+def test_work_from_between_steps_is_not_counted_but_is_not_idle():
+    first, between = span("step", 10, 10.5), kernel(10.6, 11, 14) + kernel(10.7, 19, 20)
+    summary = analyse(first, between, span("step", 11, 20), copy(11, 13, 15), kernel(12, 15, 17), kernel(21, 22, 30))
     assert (summary.gpu.kernel_count, summary.gpu.kernel_ms, summary.window_ms) == (1, 2, 10)
     assert summary.gpu.busy_pct == 70
     assert summary.copies.exposed_ms == 1

@@ -9,7 +9,7 @@ import numpy as np
 from stepsight.analysis.breakdown import breakdown_of, cut_window
 from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
-from stepsight.analysis.findings import findings_of
+from stepsight.analysis.findings import QUIET_BELOW_PCT, findings_of
 from stepsight.analysis.findings.losses import find_losses
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
@@ -70,7 +70,13 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     if parts:
         summary.breakdown = breakdown_of(list(parts.values()))
-        summary.findings = findings_of(summary, scope.counted, find_losses(capture, scope, summary, parts))
+        losses = find_losses(capture, scope, summary, parts)
+        summary.findings = findings_of(summary, scope.counted, losses)
+        if losses.unseen_ms > losses.unprofiled_ms * QUIET_BELOW_PCT / 100:
+            summary.notes.append(
+                f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the host or launched work waits for it. "
+                "Another process, another GPU or work that was not recorded has that time, and no gain is put on it."
+            )
     else:
         summary.findings = findings_of(summary)
     summary.spread = spread_of(scope, summary)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from stepsight.analysis.intervals import covering, length, overlap
+from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms, pct
 from stepsight.readers.tables import UNKNOWN, Capture
@@ -14,11 +14,11 @@ from stepsight.summary.figures import Copies, Transfers
 def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list[str]) -> Copies:
     copies = scope.counted.copies
     crossing = _crossing(copies)
-    exposed = in_window = _exposed(capture, crossing)
+    exposed = in_window = _exposed(capture, crossing, scope.window)
     if scope.calls is not None:  # A server's other calls spend the window's time on copies too.
-        every, (start, end) = _crossing(capture.copies), scope.window[0]
+        every = _crossing(capture.copies)
         every = every[(every["process"] == scope.calls.process) & every["device"].isin(devices)]
-        in_window = _exposed(capture, every.assign(start=every["start"].clip(start), end=every["end"].clip(None, end)))
+        in_window = _exposed(capture, every, scope.window)
     if (copies["bytes"] == UNKNOWN).any() or (crossing["pageable"] == UNKNOWN).any():
         notes.append("The capture lacks the size or the kind of host memory of some copies, so those totals are null.")
     return Copies(
@@ -34,10 +34,10 @@ def _crossing(copies: pd.DataFrame) -> pd.DataFrame:
     return copies[copies["direction"].isin(["h2d", "d2h"])]
 
 
-def _exposed(capture: Capture, crossing: pd.DataFrame) -> int:
+def _exposed(capture: Capture, crossing: pd.DataFrame, window: Intervals) -> int:
     exposed = 0
     for device, own in crossing.groupby("device"):
-        copying = covering(own)
+        copying = intersect(covering(own), window)
         # Any kernel hides a copy, whoever launched it.
         computing = covering(*(rows[rows["device"] == device] for rows in (capture.kernels, capture.graphs)))
         exposed += length(copying) - overlap(copying, computing)

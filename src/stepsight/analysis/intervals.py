@@ -53,3 +53,12 @@ def subtract(a: Intervals, b: Intervals) -> Intervals:
 
 def overlap(a: Intervals, b: Intervals) -> int:
     return length(intersect(a, b))
+
+
+def elapsed(intervals: Intervals, times: NDArray[np.int64]) -> NDArray[np.int64]:
+    """How much of the intervals lies before each time."""
+    if not len(intervals):
+        return np.zeros_like(times)
+    lengths = intervals[:, 1] - intervals[:, 0]
+    last = np.maximum(np.searchsorted(intervals[:, 0], times, side="right") - 1, 0)
+    return np.asarray((lengths.cumsum() - lengths)[last] + np.clip(times - intervals[last, 0], 0, lengths[last]))

@@ -25,10 +25,9 @@ def phase_figures(scope: Scope, has_gpu: bool, notes: list[str]) -> dict[str, Ph
     ranges = scope.counted.ranges
     if not len(scope.window):
         return {}
+    first = min((spans[0, 0] for spans in scope.host.values() if len(spans)), default=scope.window[0, 0])
     ranges = ranges[
-        ranges["process"].isin(scope.host)
-        & (ranges["end"] > scope.window[0, 0])
-        & (ranges["start"] < scope.window[-1, 1])
+        ranges["process"].isin(scope.host) & (ranges["end"] > first) & (ranges["start"] < scope.window[-1, 1])
     ]
     columns = ["process", "launched", "start", "end"]
     kernels = pd.concat([scope.counted.kernels[columns], scope.counted.graphs[columns]])
@@ -41,7 +40,8 @@ def phase_figures(scope: Scope, has_gpu: bool, notes: list[str]) -> dict[str, Ph
             process: intersect(covering(own[own["process"] == process]), scope.host[process])
             for process in own["process"].unique()
         }
-        if host := sum(map(length, spans.values())):
+        if any(map(len, spans.values())):
+            host = sum(length(scope.in_host_window(process, each)) for process, each in spans.items())
             gpu_ms, copy_ms = (ms(duration(w[launched_in(w, spans)])) if has_gpu else None for w in (kernels, copies))
             phases[name] = Phase(host_ms=ms(host / len(spans)), gpu_ms=gpu_ms, copy_ms=copy_ms)
     return phases

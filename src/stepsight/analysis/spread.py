@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.analysis.calls import Calls
-from stepsight.analysis.intervals import Intervals, covering, intersect, length, subtract
+from stepsight.analysis.intervals import covering, elapsed, intersect, length, subtract
 from stepsight.analysis.noise import Sampling, median_error_pct
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms
@@ -76,16 +78,7 @@ def _step_times(scope: Scope, steps: pd.DataFrame, count: int) -> _Times:
     np.maximum.at(done, steps.groupby("process").cumcount().to_numpy(), steps["end"].to_numpy())
     for work in scope.counted.work:
         np.maximum.at(done, _step_of(work, steps, "launched"), work["end"].to_numpy())
-    return np.diff(_elapsed(scope.window, np.maximum.accumulate(done)), prepend=0)
-
-
-def _elapsed(intervals: Intervals, times: _Times) -> _Times:
-    """How much of the intervals lies before each time."""
-    if not len(intervals):
-        return np.zeros_like(times)
-    lengths = intervals[:, 1] - intervals[:, 0]
-    last = np.maximum(np.searchsorted(intervals[:, 0], times, side="right") - 1, 0)
-    return np.asarray((lengths.cumsum() - lengths)[last] + np.clip(times - intervals[last, 0], 0, lengths[last]))
+    return np.diff(elapsed(scope.window, np.maximum.accumulate(done)), prepend=0)
 
 
 def _if_periodic(launches: _Times) -> _Times:
@@ -102,13 +95,14 @@ def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sam
         own = steps[steps["process"] == process]
         edges = np.append(own["start"], own["end"].iloc[-1])
         ranges = counted.ranges[(counted.ranges["process"] == process) & counted.ranges["name"].isin(names)]
-        clocks = np.asarray, _GpuClock(process, counted.kernels, counted.graphs), _GpuClock(process, counted.copies)
+        host_clock = partial(elapsed, scope.host_window[process])
+        clocks = host_clock, _GpuClock(process, counted.kernels, counted.graphs), _GpuClock(process, counted.copies)
         for name, rows in ranges.groupby("name"):
             spans = intersect(covering(rows), host)
             times[names.index(str(name)), :, : len(own)] += [
-                np.diff(_elapsed(clock(spans), clock(edges))) for clock in clocks
+                np.diff(elapsed(clock(spans), clock(edges))) for clock in clocks
             ]
-        outside[: len(own)] += np.diff(_elapsed(subtract(host, covering(ranges)), edges))
+        outside[: len(own)] += np.diff(elapsed(scope.in_host_window(process, subtract(host, covering(ranges))), edges))
     for name, series in zip(names, times, strict=True):
         for found, values in zip(errors, series, strict=True):
             if (error := sampling.error_pct(values)) is not None:

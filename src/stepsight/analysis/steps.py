@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.analysis.calls import Calls, find_calls
-from stepsight.analysis.intervals import Intervals, contains, covering, length, union
+from stepsight.analysis.intervals import Intervals, contains, covering, intersect, length, union
 from stepsight.analysis.step_figures import step_figures
 from stepsight.analysis.units import ms
+from stepsight.analysis.window import find_window
 from stepsight.errors import StepsightError
 from stepsight.readers.tables import BEFORE_CAPTURE, UNKNOWN, Capture, rows_named
 from stepsight.summary.figures import Steps
@@ -31,6 +32,12 @@ class Scope:
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
     step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
     steps_are_whole: bool = True  # False where no step ran to its end, so that parts of steps are counted.
+    # With steps, each process's side of the window: its first step to its last, less pauses and waits for backlog.
+    host_window: dict[int, Intervals] = field(default_factory=dict)
+
+    def in_host_window(self, process: int, spans: Intervals) -> Intervals:
+        """The part of some host time that counts. Launches count wherever they fall in `host`."""
+        return intersect(spans, self.host_window[process]) if self.host_window else spans
 
 
 def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, notes: list[str]) -> Scope:
@@ -65,9 +72,11 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
         notes.append(f"{outside} kernels of processes outside these steps are left out; --whole counts them.")
     if len(host) > 1:
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
-    window = _window(steps, marks, counted)
+    window, host_window = find_window(capture, counted, steps, marks, notes)
     figures = step_figures(steps, _window_marks(marks), window, notes)
-    return Scope(counted, window, host, figures, step_ranges=steps, steps_are_whole=not cut.all())
+    return Scope(
+        counted, window, host, figures, step_ranges=steps, steps_are_whole=not cut.all(), host_window=host_window
+    )
 
 
 def _call_scope(capture: Capture, calls: Calls) -> Scope:
@@ -88,13 +97,6 @@ def launched_in(work: pd.DataFrame, spans: dict[int, Intervals]) -> NDArray[np.b
     for process, intervals in spans.items():
         inside |= (work["process"].to_numpy() == process) & contains(intervals, work["launched"])
     return inside
-
-
-def ends_with_work(spans: pd.DataFrame, work: pd.DataFrame) -> NDArray[np.int64]:
-    """When each span is done: at its own end, or at that of the last work that it launched. Spans are in order."""
-    ends = spans["end"].to_numpy(np.int64, copy=True)
-    np.maximum.at(ends, np.searchsorted(spans["start"], work["launched"], side="right") - 1, work["end"].to_numpy())
-    return ends
 
 
 def _by_process(ranges: pd.DataFrame) -> dict[int, Intervals]:
@@ -146,18 +148,6 @@ def _holds_mark(steps: pd.DataFrame, marks: pd.DataFrame, name: str) -> NDArray[
     found = marks.loc[marks["name"] == name, ["start", "process"]]
     after = pd.merge_asof(steps, found.assign(mark=found["start"]), on="start", by="process", direction="forward")
     return (after["mark"] <= after["end"]).to_numpy(dtype=bool)
-
-
-def _window(steps: pd.DataFrame, marks: pd.DataFrame, counted: Capture) -> Intervals:
-    """Each unbroken run of steps spans from its first step's start to the end of the last work that it launched."""
-    work = pd.concat([rows[["process", "launched", "end"]] for rows in counted.work])
-    breaks = marks[marks["name"].isin([markers.PAUSE, markers.WINDOW_END])]
-    spans = []
-    for process, own in steps.groupby("process"):
-        times = breaks.loc[breaks["process"] == process, "start"].to_numpy()
-        runs = own.groupby(np.searchsorted(times, own["start"], side="right")).agg({"start": "min", "end": "max"})
-        spans.append(runs.assign(end=ends_with_work(runs, work[work["process"] == process])))
-    return covering(*spans)
 
 
 def _whole_capture(capture: Capture, steps: pd.DataFrame) -> Scope:

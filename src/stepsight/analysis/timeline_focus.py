@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stepsight.analysis.calls import Calls
 from stepsight.analysis.intervals import covering
-from stepsight.analysis.steps import Scope, ends_with_work, launched_in
+from stepsight.analysis.steps import Scope, launched_in
+from stepsight.analysis.window import ends_with_work
 from stepsight.readers.tables import UNKNOWN
 
 _WORTH_SHIFTING = 0.1  # Of the step. A smaller lag of the GPU is shown as it is.
@@ -88,7 +89,7 @@ def _step_bounds(scope: Scope, steps: pd.DataFrame) -> tuple[NDArray[np.int64], 
     work = work[work["process"] == steps["process"].iloc[0]]
     starts, ends = steps["start"].to_numpy(), np.maximum.accumulate(ends_with_work(steps, work))
     launched = np.isin(np.arange(len(steps)), np.searchsorted(starts, work["launched"], side="right") - 1)
-    resumed = scope.window[np.maximum(np.searchsorted(scope.window[:, 0], starts, side="right") - 1, 0), 0]
+    resumed = scope.window[np.maximum(np.searchsorted(scope.window[:, 0], ends) - 1, 0), 0]
     return np.maximum(np.append(starts[0], ends[:-1]), resumed), ends, launched
 
 

@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 def judge(summary: Summary) -> Verdict:
     if summary.findings is None:
         return Verdict("unsure", "This summary was made without findings: summarize its capture again to get them.")
-    if best := next((each for each in summary.findings if each.lost_ms > 0), None):
+    if summary.findings and (best := summary.findings[0]).lost_ms > 0:
         return Verdict("fix", f"{title(best)}: a fix could win back about {gain_and_share(summary, best)}.")
     if summary.findings:
         first = title(summary.findings[0])

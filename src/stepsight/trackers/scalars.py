@@ -94,8 +94,7 @@ def axis_step(summary: Summary) -> int | None:
 
 def _top(summary: Summary) -> Finding | None:
     """The one that the verdict names."""
-    found = summary.findings or []
-    return next((each for each in found if each.lost_ms > 0), found[0] if found else None)
+    return summary.findings[0] if summary.findings else None
 
 
 def _phases(phases: dict[str, Phase], count: int) -> dict[str, float | None]:

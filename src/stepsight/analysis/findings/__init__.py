@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import import_module
 
 from stepsight.analysis.findings.losses import Losses
@@ -21,6 +22,8 @@ RULE_MODULES = (
 RULES: list[Rule] = [rule for name in RULE_MODULES for rule in import_module(f"{__name__}.{name}").RULES]
 
 QUIET_BELOW_PCT = 2
+_GAIN_IN_HIDDEN_TIME = 0.2  # For ranking alone: the share of time that nobody has looked into that a fix might win.
+_STALLS = ("input", "copies", "communication")  # Causes whose time a profiler measures, and doesn't add to.
 
 
 def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses | None = None) -> list[Finding]:
@@ -32,7 +35,9 @@ def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses
     for _, claim in claims:
         if claim.gpu_only and losses is not None:
             _limit_gain(claim, facts, most_ms=max(losses.slack_ms, least_ms * 1.001))
-    return [
+    if losses is not None:
+        _yield_to_stalls(claims, facts, losses.doubtful_ms, least_ms)
+    return ranked(
         Finding(
             id=rule.id,
             lost_ms=round(claim.lost_ms, 6),
@@ -42,9 +47,19 @@ def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses
             lost_pct=pct(claim.lost_ms, window_ms if losses is None else losses.unprofiled_ms),
             evidence={key: round(n, 4) if isinstance(n, float) else n for key, n in claim.evidence.items()},
         )
-        for rule, claim in sorted(claims, key=lambda pair: -pair[1].lost_ms)
+        for rule, claim in claims
         if claim.always_shown or claim.lost_ms >= least_ms > 0
-    ]
+    )
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Largest gain first. One that says what the capture hides has no gain, and goes by how much is hidden."""
+
+    def weight(finding: Finding) -> float:
+        hidden_ms = finding.evidence.get("hidden_ms")
+        return hidden_ms * _GAIN_IN_HIDDEN_TIME if isinstance(hidden_ms, float) else finding.lost_ms
+
+    return sorted(findings, key=weight, reverse=True)
 
 
 def _limit_gain(claim: Claim, facts: Facts, most_ms: float) -> None:
@@ -55,3 +70,16 @@ def _limit_gain(claim: Claim, facts: Facts, most_ms: float) -> None:
         )
         claim.evidence["unlimited_ms"] = claim.lost_ms
         claim.lost_ms = most_ms
+
+
+def _yield_to_stalls(claims: list[tuple[Rule, Claim]], facts: Facts, doubtful_ms: float, least_ms: float) -> None:
+    """Idle time that the profiler could have caused doesn't lift a finding over a stall that was measured."""
+    stalls = [claim.lost_ms for rule, claim in claims if rule.cause in _STALLS and not claim.gpu_only]
+    for claim in (claim for rule, claim in claims if rule.cause == "host"):
+        doubted = min(doubtful_ms, claim.lost_ms)
+        doubtful_ms -= doubted
+        sure_ms = max(claim.lost_ms - doubted, least_ms)
+        if any(sure_ms < stall_ms <= claim.lost_ms for stall_ms in stalls):
+            claim.message += f" The gain given is the least to expect, and it may reach {facts.time(claim.lost_ms)}."
+            claim.evidence["at_most_ms"] = claim.lost_ms
+            claim.lost_ms = sure_ms

@@ -8,11 +8,12 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from stepsight.analysis.findings.host_time import BULK_BYTES, LONG_GAP_NS, long_gaps
+from stepsight.analysis.findings.bulk import BULK_BYTES
 from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
-from stepsight.analysis.units import duration, ms
+from stepsight.analysis.queue import LONG_GAP_NS, long_gaps
+from stepsight.analysis.units import ms
 from stepsight.summary.figures import Evidence
 from stepsight.summary.formats import as_time
 
@@ -56,7 +57,8 @@ def input_stall(facts: Facts) -> Claim | None:
         message += f"while the host fetches input, which takes it {facts.time(data.host_ms)}."
         evidence["data_ms"] = data.host_ms
     else:
-        message += f"before the {unit}'s first launch. No `data` phase is marked, so that counts as input."
+        event = f"the {unit}'s first launch" if facts.summary.steps.count else "batches are copied to it"
+        message += f"before {event}. No `data` phase is marked, so that counts as input."
     if facts.serving:
         fix = "Decode and tokenize outside the model's thread, or take several requests at once, so that they overlap."
     else:
@@ -85,13 +87,13 @@ def host_sync(facts: Facts) -> Claim | None:
     if syncs.empty:
         return None
     count = float(syncs["share"].sum() if "share" in syncs else len(syncs)) / losses.processes
-    waited = ms(duration(waits) / losses.processes)
+    waited = ms(waits["waited"].sum() / losses.processes)
     kinds = np.select(
         [waits["direction"] == "h2d", waits["direction"] != "d2h", waits["bytes"] < BULK_BYTES],
         ["send", "wait", "read"],
         "fetch",
     )
-    what, fix = _SYNCS[str((waits["end"] - waits["start"]).groupby(kinds).sum().idxmax())]
+    what, fix = _SYNCS[str(waits["waited"].groupby(kinds).sum().idxmax())]
     message = (
         f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
     )
@@ -149,14 +151,14 @@ def opaque_graphs(facts: Facts) -> Claim | None:
     if graph_ms := facts.summary.gpu.graph_ms:
         message = f"CUDA graphs take {facts.time(graph_ms)}, and were traced as wholes, so their kernels are unknown."
         fix = "Record with `stepsight run -- python ...`, or give nsys `--cuda-graph-trace=node`."
-        evidence: Evidence = {"graph_ms": graph_ms}
+        evidence: Evidence = {"graph_ms": graph_ms, "hidden_ms": graph_ms / len(facts.summary.gpu.devices)}
     elif losses.unseen_ms >= 0.02 * losses.unprofiled_ms > 0 and counted.launches["graph"].any():
         message = (
-            f"For {facts.time(losses.unseen_ms)} the host waits for a GPU that shows no work. The job launches CUDA "
-            "graphs, and some of their kernels seem to be missing from the capture."
+            f"For {facts.time(losses.unseen_ms)} the host or its kernels wait for a GPU that shows no work. The job "
+            "launches CUDA graphs, and some of their kernels seem to be missing from the capture."
         )
         fix = "Record with `stepsight run -- python ...`, or with a newer torch."
-        evidence = {"unseen_ms": losses.unseen_ms}
+        evidence = {"unseen_ms": losses.unseen_ms, "hidden_ms": losses.unseen_ms}
     else:
         return None
     title = "CUDA graphs hide their kernels"

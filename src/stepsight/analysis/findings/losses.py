@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 
 from stepsight.analysis.breakdown import Parts
-from stepsight.analysis.findings.host_time import bulk_copies, host_span, input_time, long_gaps, waits_of
-from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap, subtract, union
+from stepsight.analysis.findings.bulk import bulk_copies
+from stepsight.analysis.findings.gaps import cut_gaps
+from stepsight.analysis.findings.host_time import host_span, input_time, waits_of
+from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract, union
 from stepsight.analysis.kernel_names import is_communication
+from stepsight.analysis.queue import LAUNCH_NS
 from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
 
-LAUNCH_NS = 10_000  # About what one launch takes, on the host and on its way to the GPU.
 # The most that a tool was seen to slow the host's share of a step.
 _HOST_SLOWDOWN = {"torch": 1.8, "nsys": 1.3}
 
@@ -34,10 +36,11 @@ class Losses:
     launch_ms: float
 
     starved_ms: float  # Idle for want of a launch, as recorded.
-    unseen_ms: float  # Idle while the host waited for the GPU.
+    unseen_ms: float  # Idle while the host, or work that it had launched, waited for the GPU.
     exposed_copy_pct: float  # The share of pinned copies' time that no kernel hid.
     profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
     unprofiled_ms: float  # The window without it.
+    doubtful_ms: float  # With no baseline, the most idle time that the profiler could have caused. Else 0.
     slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
     kernel_scale: float
     waits: pd.DataFrame
@@ -58,7 +61,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
 
     # The profiler slows the host and leaves kernels be, so the unprofiled step says how much waiting is real.
     unprofiled = _unprofiled_ms(summary, mean["open"])
-    room = math.inf if unprofiled is None else max(unprofiled - mean["working"], 0)
+    room = math.inf if unprofiled is None else max(unprofiled - mean["working"] - mean["unseen"], 0)
     real = {}
     for cause in ("staging", "input", "communication", "starved"):
         real[cause] = min(mean[cause], room)
@@ -88,6 +91,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         exposed_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
         profiler_ms=None if unprofiled is None else mean["open"] - whole,
         unprofiled_ms=whole,
+        doubtful_ms=max(mean["host"] - host, 0) if unprofiled is None else 0,
         slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
         kernel_scale=scale * min(mean["computing"] / kernel_ms, 1 / len(parts)) if kernel_ms else 0,
         waits=pd.concat(waits.values()),
@@ -109,22 +113,20 @@ def _on_one_gpu(
 ) -> tuple[dict[str, int], Intervals]:
     """Nanoseconds by cause, and the gaps that are left for synchronizations and launches to explain."""
     span = host_span(scope, process)
-    work = pd.concat([rows.loc[rows["device"] == device, ["start", "launched"]] for rows in capture.work])
     copies = scope.counted.copies
     bulk = bulk_copies(copies[copies["device"] == device])
     pageable = intersect(cut.copy, covering(bulk[bulk["pageable"] == 1]))
     pinned = subtract(intersect(cut.copy, covering(bulk)), pageable)
 
     in_copies, in_syncs = covering(waits[waits["bulk_pageable"]]), covering(waits[~waits["bulk_pageable"]])
-    staging = intersect(cut.idle, in_copies)
-    unseen = long_gaps(intersect(cut.idle, in_syncs))  # The host waits for work that the capture doesn't show.
-    gaps = intersect(subtract(subtract(_starved(cut.idle, work), staging), unseen), span)
+    staging, unseen, starved = cut_gaps(capture, cut.idle, waits, device=device, process=process)
+    gaps = intersect(starved, span)
     fetching = input_time(scope, process, span)
     for_input, gaps = intersect(gaps, fetching), subtract(gaps, fetching)
 
     launches = capture.launches[capture.launches["process"] == process]
     held_up = union(launches["start"] + LAUNCH_NS, launches["end"])  # By a full queue.
-    busy = subtract(scope.window, cut.idle)
+    busy = subtract(span, cut.idle)
     active = span if scope.calls is not None else scope.window
     computing = sum(overlap(part, active) for part in (cut.tensor, cut.unknown, cut.other))
     return {
@@ -139,29 +141,17 @@ def _on_one_gpu(
         "input": _steady_state_ns(for_input, scope, process),
         "starved": _steady_state_ns(gaps, scope, process),
         "copy_waits": length(subtract(intersect(in_copies, busy), pageable)),
-        "sync_waits": length(in_syncs) - length(unseen),
+        "sync_waits": overlap(subtract(in_syncs, unseen), span),
         "unseen": length(unseen),
         "input_phase": length(fetching),
         "host": length(subtract(subtract(subtract(span, in_copies), in_syncs), intersect(held_up, busy))),
     }, gaps
 
 
-def _starved(idle: Intervals, work: pd.DataFrame) -> Intervals:
-    """The gaps whose next work had not been launched when they began. The others are the GPU's own."""
-    starts = work["start"].to_numpy()
-    order = np.argsort(starts, kind="stable")
-    starts, launched = starts[order], np.append(work["launched"].to_numpy()[order], np.iinfo("int64").max)
-    tied = np.flatnonzero(starts[1:] == starts[:-1]) + 1  # Of work that starts together, the first launched counts.
-    np.minimum.at(launched, np.searchsorted(starts, starts[tied]), launched[tied])
-    return idle.compress(launched[np.searchsorted(starts, idle[:, 1])] > idle[:, 0] - LAUNCH_NS, axis=0)
-
-
 def _steady_state_ns(idle: Intervals, scope: Scope, process: int) -> int:
-    """A window begins on a drained GPU, so its first step counts for no more than the worst of the others."""
+    """A window can begin on a drained GPU, so its first step counts for no more than the worst of the others."""
     steps = scope.step_ranges
     if steps is None or len(ends := steps.loc[steps["process"] == process, "end"].to_numpy()) < 2:
         return length(idle)
-    edges = np.append(scope.window[0, 0], ends)
-    spent = np.cumsum(np.column_stack([np.zeros(len(idle)), idle[:, 1] - idle[:, 0]]).ravel())
-    by_step = np.diff(np.interp(edges, idle.ravel(), spent)) if len(idle) else np.zeros(len(ends))
+    by_step = np.diff(elapsed(idle, ends), prepend=0)
     return int(by_step[1:].sum() + min(by_step[0], by_step[1:].max()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from stepsight.analysis.findings.host_time import bulk_copies
+from stepsight.analysis.findings.bulk import bulk_copies, in_one_burst
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.units import duration, ms
@@ -12,6 +12,11 @@ from stepsight.readers.tables import Capture
 from stepsight.summary.figures import Evidence
 
 _PREFETCH = "copy the next batch on a second `torch.cuda.Stream` while this one is computed"
+_ONCE = " They come in one burst, as a model's weights do, so this is likely a cost of start-up and not of every step."
+_RECORD_LATER = (
+    "Record several steps after the model is loaded, and keep its weights on the GPU. If start-up is what matters, "
+    "store them in `bfloat16` and load them straight to the GPU: `safetensors.torch.load_file(path, device=...)`."
+)
 
 
 def pageable_copy(facts: Facts) -> Claim | None:
@@ -20,7 +25,11 @@ def pageable_copy(facts: Facts) -> Claim | None:
         return None
     message, evidence = _describe(facts, copies, "the GPU through pageable memory")
     message += " Such a copy is slow, and blocks the host until it is done."
-    if _mostly_to_gpu(copies):
+    title = "Copies use pageable memory"
+    if _uploaded_once(facts, counted, copies):
+        title, message, fix = "A one-time upload uses pageable memory", message + _ONCE, _RECORD_LATER
+        fix += " If this is input after all, pin it with `tensor.pin_memory()`, and copy with `non_blocking=True`."
+    elif _mostly_to_gpu(copies):
         fix = (
             "Pin the batches, with `DataLoader(pin_memory=True)` or `tensor.pin_memory()` ahead of time, and copy "
             f"with `.to(device, non_blocking=True)`. For the rest of the gain, {_PREFETCH}."
@@ -30,7 +39,6 @@ def pageable_copy(facts: Facts) -> Claim | None:
             "Copy into a buffer that is pinned once: `out = torch.empty(..., pin_memory=True)`, then "
             "`out.copy_(result, non_blocking=True)`. Or reduce the result on the GPU first."
         )
-    title = "Copies use pageable memory"
     return Claim(title=title, lost_ms=losses.pageable_ms, message=message, fix=fix, evidence=evidence)
 
 
@@ -40,13 +48,15 @@ def exposed_copy(facts: Facts) -> Claim | None:
         return None
     message, evidence = _describe(facts, copies, "the GPU")
     message += f" {losses.exposed_copy_pct:.0f}% of that is with no kernel running."
-    if _mostly_to_gpu(copies):
+    title = "Copies don't overlap with compute"
+    if _uploaded_once(facts, counted, copies):
+        title, message, fix = "The GPU waits for a one-time upload", message + _ONCE, _RECORD_LATER
+    elif _mostly_to_gpu(copies):
         fix = (
             f"With `non_blocking=True`, {_PREFETCH}. Or send fewer bytes, as `uint8` or `bfloat16`, and convert there."
         )
     else:
         fix = "Copy on a second `torch.cuda.Stream` with `non_blocking=True`, or reduce the result on the GPU first."
-    title = "Copies don't overlap with compute"
     return Claim(
         title=title, lost_ms=losses.exposed_copy_ms, message=message, fix=fix, evidence=evidence, gpu_only=True
     )
@@ -91,6 +101,14 @@ def _bulk(counted: Capture, pageable: bool) -> pd.DataFrame:
 
 def _mostly_to_gpu(copies: pd.DataFrame) -> bool:
     return 2 * duration(copies[copies["direction"] == "h2d"]) >= duration(copies)
+
+
+def _uploaded_once(facts: Facts, counted: Capture, copies: pd.DataFrame) -> bool:
+    """A single step's batch comes in one burst too, as do the copies of steps that compute nothing."""
+    steps, gpu = facts.summary.steps.count, facts.summary.gpu
+    if steps == 1 or (steps and not (gpu.kernel_ms or gpu.graph_ms)):
+        return False
+    return _mostly_to_gpu(copies) and in_one_burst(copies[copies["direction"] == "h2d"], counted)
 
 
 def _describe(facts: Facts, copies: pd.DataFrame, route: str) -> tuple[str, Evidence]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stepsight.analysis.findings import QUIET_BELOW_PCT, RULES
+from stepsight.analysis.findings import QUIET_BELOW_PCT, RULES, ranked
 from stepsight.analysis.findings.rule import Cause
 from stepsight.analysis.ranks.straggler import Straggler
 from stepsight.analysis.units import pct
@@ -84,7 +84,7 @@ def blame(summary: Summary, own: Rank, found: Straggler | None, skew_ms: float) 
             deduct(_causes(extra), lost_ms, "by which this rank is slower than the others")
         findings.append(_finding(summary, found, extra, lost_ms=lost_ms, whole_ms=whole_ms))
     if findings or summary.findings is not None:
-        summary.findings = sorted(findings, key=lambda each: -each.lost_ms)
+        summary.findings = ranked(findings)
     return None if found is None else found.rank.rank
 
 

@@ -11,8 +11,9 @@ from stepsight.analysis.intervals import Intervals, covering, intersect, length,
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.phases import phase_names
 from stepsight.analysis.ranks.split import without
-from stepsight.analysis.steps import Scope, ends_with_work, launched_in
+from stepsight.analysis.steps import Scope, launched_in
 from stepsight.analysis.units import duration, ms
+from stepsight.analysis.window import ends_with_work
 from stepsight.readers.tables import UNKNOWN, Capture, rows_named
 from stepsight.summary import Summary
 from stepsight.summary.ranks import Rank, StepTimes
@@ -76,13 +77,15 @@ def _phases(scope: Scope) -> dict[str, Intervals]:
     ranges = scope.counted.ranges
     ranges = ranges[ranges["process"].isin(scope.host) & ~rows_named(ranges, lambda name: name.startswith(_NO_PHASES))]
     spans = {name: covering(ranges[ranges["name"] == name]) for name in phase_names(ranges, [])[:_MAX_PHASES]}
-    return {name: inside for name, each in spans.items() if len(inside := intersect(each, scope.window))}
+    # The host can be through its first steps before the window starts.
+    counted = [scope.window, *scope.host.values()]
+    return {name: each for name, each in spans.items() if any(overlap(each, times) for times in counted)}
 
 
 def _could_wait(phases: dict[str, Intervals], window: Intervals) -> Intervals | None:
     """With no collective in sight: ranks leave the backward pass together, and none waits for another in its loader."""
     if "backward" in phases:
-        return phases["backward"]
+        return intersect(phases["backward"], window)
     return subtract(window, phases["data"]) if "data" in phases else None
 
 
@@ -96,7 +99,7 @@ def _step_times(scope: Scope, waiting: Intervals | None) -> StepTimes | None:
         work = pd.concat([rows[["launched", "end"]] for rows in scope.counted.work])
         ends = np.maximum.accumulate(ends_with_work(steps, work))[:MAX_STEPS]
         numbers = None if (steps["number"] == UNKNOWN).any() else steps["number"].iloc[:MAX_STEPS].tolist()
-    edges = np.append(window[0, 0], ends)
+    edges = np.maximum.accumulate(np.append(window[0, 0], ends))
     return StepTimes(numbers, _between(window, edges), None if waiting is None else _between(waiting, edges))
 
 
