@@ -9,6 +9,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
+from stepsight.readers import raw_strings
 from stepsight.system.progress import Progress
 
 _T = TypeVar("_T")
@@ -59,7 +60,7 @@ def _through_bracket(file: BinaryIO, key: str) -> bytearray:
 
 def _decode_if_valid(decode: Callable[[bytes], _T], run: bytes) -> _T | None:
     try:
-        return decode(run if run.isascii() else run.decode(errors="replace").encode())
+        return raw_strings.decode(decode, run if run.isascii() else run.decode(errors="replace").encode())
     except msgspec.ValidationError:  # No wrong cut causes this.
         raise
     except msgspec.DecodeError:

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, field
 
 from stepsight import markers
 from stepsight.errors import StepsightError
-from stepsight.readers import json_array, tables
+from stepsight.readers import json_array, raw_strings, tables
 from stepsight.readers.range_log import RangeLog, logged_ranges
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, table
 from stepsight.readers.torch_context import Sites, matrix_operators
@@ -97,7 +97,9 @@ def _at_once(path: Path) -> tuple[_Trace, Events]:
 def _document(content: bytes | memoryview) -> _Trace:
     text = str(content, "utf-8-sig", "replace")
     del content
-    trace: _Trace | list[Raw] = msgspec.json.decode(text, type=_Trace | list[Raw], strict=False)
+    utf8 = text.encode()
+    del text
+    trace: _Trace | list[Raw] = raw_strings.decode(msgspec.json.Decoder(_Trace | list[Raw], strict=False).decode, utf8)
     return _Trace(trace) if isinstance(trace, list) else trace
 
 
