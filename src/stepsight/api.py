@@ -25,6 +25,8 @@ def summarize(
 ) -> Summary:
     """Summarize a capture of nsys, ncu or torch.profiler, or open a stored summary or window folder.
 
+    An `out_dir` stands for its latest window, and any other folder for the captures in it, such as one for each rank.
+
     Args:
         more: Further files to merge. They are the captures or summaries of a job's other ranks, or ncu's files.
         whole: Count everything in the file, not only what was launched inside steps.

@@ -65,7 +65,8 @@ def summarize_files(files: list[Path], whole: bool, pattern: re.Pattern[str] | N
     if not parts:
         if pattern:
             counters.notes.append("--step-range was not used, since ncu's launches belong to no step.")
-        return analyse_counters(counters, ", ".join(counter_files))
+        with errors_naming(files[0]):
+            return analyse_counters(counters, ", ".join(counter_files))
     if len(parts) == 1:
         return next(iter(parts.values()))
     _check_one_job(parts)

@@ -26,8 +26,8 @@ def summarize(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json or window folder. "
-            "Or a live-*.csv, to add to a tracker.",
+            help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json, window folder, out_dir or "
+            "folder of ranks' traces. Or a live-*.csv, to add to a tracker.",
         ),
     ],
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
@@ -53,6 +53,7 @@ def summarize(
     with lasting_imports():
         from stepsight import api
         from stepsight.live.history import is_live_file, read_live_file
+        from stepsight.readers.paths import latest_window
 
     if not re.fullmatch(r"[\w-]{1,40}(/[\w-]{1,40})?", key_prefix, re.ASCII):
         raise SettingsError("--key-prefix must be a word or two, such as stepsight or stepsight/test.")
@@ -68,6 +69,7 @@ def summarize(
         return
 
     check_page_path(html)
+    files = [latest_window(file) for file in files]
     summary = api.summarize(*files, whole=whole, step_range=step_range)
     print_result(summary, json)
     if html is not None:

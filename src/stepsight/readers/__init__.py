@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
-from stepsight.readers import packed
+from stepsight.readers import kinds, packed
 from stepsight.readers.ncu.export import read_csv
 from stepsight.readers.ncu.launches import Counters
 from stepsight.readers.ncu.log import MESSAGE
@@ -22,21 +22,11 @@ _ZSTD = b"\x28\xb5\x2f\xfd"
 # ncu's CSV can follow a program's log, whose lines may open with a bracket or be JSON themselves.
 _ONE_JSON_DOCUMENT = re.compile(r'(?!\s*\{.*\}\s*\n\s*\S)\s*(\[\s*)?\{\s*"')
 _KINDS = "Give an .nsys-rep, an nsys .sqlite export, an .ncu-rep, or in UTF-8 an ncu CSV or a torch.profiler trace."
-_GROWING = "If the profiler is still writing it, wait for it to finish."
-# What people give by mistake, by how it begins.
-_OTHER_KINDS = {
-    rb"(?s)PK\x03\x04|.{257}ustar|7z\xbc\xaf|Rar!": "it is an archive. Unpack it, and give the capture inside.",
-    rb"\x28\xb5\x2f\xfd|BZh\d|\x04\x22\x4d\x18": "it is packed with zstd, bzip2 or lz4. Unpack it first.",
-    rb"\x1f\x8b|\xfd7zXZ": "it is compressed twice. Unpack it once.",
-    rb"version https://git-lfs": "it is a Git LFS pointer. Fetch the capture with `git lfs pull`.",
-    rb"(?i)\s*<(!doctype|html)": "it is a web page. Give the capture itself, or the summary.json beside a report.",
-    rb"\0{100}": f"it begins with zeros, as an unfinished nsys export does. {_GROWING} Else make it again.",
-}
 
 
 def read(path: Path) -> Capture | Counters | Summary:
     if path.exists() and not path.is_file():
-        raise StepsightError(f"this is neither a regular file nor a window's folder. {_KINDS}")
+        raise StepsightError(f"this is neither a regular file nor a folder. {_KINDS}")
     size = path.stat().st_size
     if _head(path).startswith(packed.MAGIC):
         with packed.unpacked(path) as plain:
@@ -45,7 +35,7 @@ def read(path: Path) -> Capture | Counters | Summary:
         content = _read_plain(path)
     if isinstance(content, Capture | Counters) and path.stat().st_size != size:
         if isinstance(content, Capture):
-            raise StepsightError(f"the file changed while it was read. {_GROWING}")
+            raise StepsightError(f"the file changed while it was read. {kinds.STILL_WRITING}")
         content.notes.append("The file was still growing, so later launches are missing.")  # ncu only appends.
     return content
 
@@ -60,26 +50,32 @@ def stored_summary(path: Path) -> Summary | None:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4096)
+        return file.read(kinds.HEAD_BYTES)
 
 
 def _read_plain(path: Path) -> Capture | Counters | Summary:
     head = _head(path)
     if not head:
-        raise StepsightError(f"the file is empty. {_GROWING}")
-    if head.startswith(b"SQLite format 3"):
+        raise StepsightError(f"the file is empty. {kinds.STILL_WRITING}")
+    if head.startswith(kinds.NSYS_EXPORT):
         return read_export(path)
-    if head.startswith(b"NVIDIA Tegra Profiler Report"):
+    if head.startswith(kinds.NSYS_REPORT):
         return read_report(path)
-    if head.startswith(b"NVR\0") or (head.startswith(_ZSTD) and path.suffix == ".ncu-repz"):
+    if head.startswith(kinds.NCU_REPORT) or (head.startswith(_ZSTD) and path.suffix == ".ncu-repz"):
         return read_ncu_report(path)
     if path.suffix == ".qdstrm":
         raise StepsightError("nsys did not finish this report. Convert it with `nsys import`, which needs libdw.")
-    if cause := next((cause for start, cause in _OTHER_KINDS.items() if re.match(start, head)), None):
+    if cause := kinds.mistaken_kind(head):
         raise StepsightError(cause)
     text = head.decode("utf-8-sig", errors="replace")
-    if (not _ONE_JSON_DOCUMENT.match(text) or MESSAGE.search(text)) and "\0" not in text and (found := read_csv(path)):
-        return found
+    if (not _ONE_JSON_DOCUMENT.match(text) or MESSAGE.search(text)) and "\0" not in text:
+        if found := read_csv(path):
+            return found
+        if kinds.is_nsys_stats(text):
+            raise StepsightError(
+                "it is a table from `nsys stats`, which lacks the rest of the timeline. Give the .nsys-rep or .sqlite "
+                "that it was made from."
+            )
     if not re.match(r"\s*[\[{]", text):
         raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
     if re.match(r'\s*\{\s*"schema_version"', text) and path.stat().st_size > _MAX_SUMMARY_BYTES:

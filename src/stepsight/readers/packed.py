@@ -8,6 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 
 from stepsight.errors import StepsightError
@@ -15,6 +16,7 @@ from stepsight.system.progress import Progress
 
 _GZIP = b"\x1f\x8b"
 MAGIC = (_GZIP, b"\xfd7zXZ")
+_DAMAGE = (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error)
 MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_EXPANSION, ANY_EXPANSION_BYTES = 500, 256 * 2**20
 
@@ -25,7 +27,7 @@ def unpacked(path: Path) -> Iterator[Path]:
         plain = Path(folder, path.stem)
         try:
             _unpack(path, plain)
-        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+        except _DAMAGE as error:
             raise StepsightError(f"the compressed file is cut short or damaged ({error}). Copy it again.") from None
         except OSError as error:
             raise StepsightError(
@@ -35,10 +37,23 @@ def unpacked(path: Path) -> Iterator[Path]:
         yield plain
 
 
+def head(path: Path, size: int) -> bytes:
+    """A file's first bytes, unpacked if need be."""
+    with path.open("rb") as file:
+        try:
+            return (_opened(file) if file.peek().startswith(MAGIC) else file).read(size)
+        except _DAMAGE as error:
+            raise StepsightError(f"{path.name} is cut short or damaged ({error}). Copy it again.") from None
+
+
+def _opened(packed: BufferedReader) -> gzip.GzipFile | lzma.LZMAFile:
+    return gzip.GzipFile(fileobj=packed) if packed.peek().startswith(_GZIP) else lzma.LZMAFile(packed)
+
+
 def _unpack(path: Path, plain: Path) -> None:
     size = path.stat().st_size
     with path.open("rb") as packed, plain.open("wb") as target, Progress("unpacking", "MiB") as progress:
-        source = gzip.open(packed) if packed.peek().startswith(_GZIP) else lzma.open(packed)  # noqa: SIM115
+        source = _opened(packed)
         while chunk := source.read(2**24):
             written = target.tell() + len(chunk)
             if written > MAX_UNPACKED_BYTES:

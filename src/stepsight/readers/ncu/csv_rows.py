@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
+from stepsight.errors import StepsightError
 from stepsight.readers.ncu.log import MESSAGE
 
 NAME_COLUMNS = ("original demangled name", "demangled name", "kernel name", "function name")
@@ -42,6 +43,11 @@ class Rows:
                 yield Row(number, cells, is_header=True)
             elif delimiter is not None and (record := self._whole_record(line, delimiter)):
                 cells = _split(record, delimiter)
+                if not cells and len(record) > csv.field_size_limit() and _starts_a_row(record, delimiter):
+                    raise StepsightError(
+                        f"line {number} has a cell that is too long, at over {csv.field_size_limit():,} characters. "
+                        "Give the .ncu-rep, or export it with `--print-kernel-base function`."
+                    )
                 if any(cells):
                     yield Row(number, cells, is_header=False)
 
@@ -49,7 +55,7 @@ class Rows:
         """A cell may hold line breaks. A stray quote in the program's output must not swallow the rows after it."""
         if line.count('"') % 2 == 0:
             return line
-        if not re.match(rf'\W*\d+"? *{delimiter}', line):
+        if not _starts_a_row(line, delimiter):
             if line.startswith('"') and not line.endswith("\n"):
                 self.cut_short = True
             return None
@@ -65,6 +71,10 @@ def is_transposed(header: list[str]) -> bool:
     """The GUI can export one column for each launch."""
     cells = [cell for cell in header if cell]
     return len(cells) > 1 and cells[0].lower() == "id" and all(cell.isdecimal() for cell in cells[1:])
+
+
+def _starts_a_row(line: str, delimiter: str) -> bool:
+    return bool(re.match(rf'\W*\d+"? *{delimiter}', line))
 
 
 def _header(line: str) -> tuple[str, list[str]] | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from stepsight.errors import StepsightError
 from stepsight.readers.ncu import log, metrics
@@ -23,7 +24,17 @@ _LAUNCH_KEY = ("id", "process id", "device", *NAME_COLUMNS, "grid size", "block 
 def read_csv(path: Path) -> Counters | None:
     """None if the file is not ncu's."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return parse_csv(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""))
+        return parse_csv(_lines(file))
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise StepsightError(
+                f"line {number} is too long for ncu's CSV, at over {MAX_LINE_CHARACTERS >> 20} Mi characters. If it is "
+                "the program's output, delete it, or have ncu write a file of its own with --log-file."
+            )
+        yield line
 
 
 def parse_csv(lines: Iterable[str]) -> Counters | None:
