@@ -81,7 +81,7 @@ def test_a_worker_that_is_missing_killed_or_hung_and_a_tracker_that_raises(site,
     wait_for(lambda: site.processes(is_sleeping))
     site.send(signal.SIGKILL, lambda words: "stepsight.session.worker" in words)
     job.do("front_end.close()")
-    assert "ended with status -9. To try again: stepsight summarize" in job.said
+    assert "memory runs out, and ended with status -9. To try again: stepsight summarize" in job.said
     wait_for(lambda: not site.processes(is_sleeping))
 
     job.do("limit(ANALYSIS_TIMEOUT_S=1); window(); limit(ANALYSIS_TIMEOUT_S=180)")

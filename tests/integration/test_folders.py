@@ -69,7 +69,7 @@ def test_a_report_and_its_export_are_one_capture():
 
 def test_folders_that_hold_no_one_job_are_refused():
     (folder := Path("runs")).mkdir()
-    with pytest.raises(StepsightError, match=r"^runs: this folder holds no summarized window and no capture"):
+    with pytest.raises(StepsightError, match=r"^runs: this folder holds neither a summarized window nor a capture"):
         summarize(folder)
     for name in ("before.json.gz", "after.json.gz"):
         shutil.copy(DATA / "gpt-bf16.pt.trace.json.gz", folder / name)

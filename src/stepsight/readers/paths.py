@@ -68,8 +68,8 @@ def _files_at(path: Path) -> list[Path]:
         if found := _summaries_in(path) or [file for folder in folders for file in _captures_in(folder)]:
             return found
         raise StepsightError(
-            "this folder holds no summarized window and no capture. Give an out_dir, a window's folder, the folder "
-            "that holds the ranks' traces, or a file."
+            "this folder holds neither a summarized window nor a capture. Give an out_dir, a window's folder, the "
+            "folder that holds the ranks' traces, or a file."
         )
 
 

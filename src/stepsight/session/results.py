@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import signal
 import subprocess
 import tempfile
 import time
@@ -97,6 +98,8 @@ class _Task:
         if self._writer is None:  # Or else the launcher tries again.
             remove_if_empty(self.folder)
         ending = f"took over {ANALYSIS_TIMEOUT_S} s" if self.late else f"ended with status {self.worker.returncode}"
+        if self.worker.returncode == -signal.SIGKILL and not self.late:
+            ending = f"was killed, as happens when memory runs out, and {ending}"
         raise StepsightError((complaint or f"The analysis {ending}.") + _retry_hint(self._source))
 
 
