@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import threading
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,7 @@ def test_running_out_of_memory_is_not_blamed_on_the_file():
     event = '{"ph": "X", "cat": "kernel", "name": "%s", "ts": 0, "dur": 1}' % ("k" * 2**26)
     Path("trace.json").write_text(f'{{"traceEvents": [{event}]}}')
     job = """if True:
-        import resource, stepsight.api, stepsight.cli
+        import resource, stepsight.api, stepsight.cli, stepsight.live.history
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, used + 2**25))
         stepsight.cli.main()
@@ -93,3 +94,12 @@ def test_running_out_of_memory_is_not_blamed_on_the_file():
     assert (
         "trace.json: there is not enough memory" in run(PYTHON, "-c", job, "summarize", "trace.json", status=2).stderr
     )
+
+
+def test_no_memory_for_a_threads_stack_is_a_refusal_too():
+    usual = threading.stack_size(2**60)
+    try:
+        with pytest.raises(StepsightError, match="not enough memory"):
+            summarize(DATA / "gpt-bf16.sqlite.xz")
+    finally:
+        threading.stack_size(usual)

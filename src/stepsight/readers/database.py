@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stepsight.errors import StepsightError
 from stepsight.readers.pages import NotPlain, Pages
 from stepsight.readers.tables import UNKNOWN
 from stepsight.system.progress import Progress
@@ -116,7 +117,13 @@ def _read_batches(table: str, read: Callable[[_T], Sequence[_Values]], batches: 
     """Read the batches in parallel into `out`, and give the part of it that they filled."""
     filled, label = 0, table.rpartition("KIND_")[2].lower()
     with ThreadPoolExecutor(_THREADS) as pool, Progress(f"reading {label} rows", "batches") as progress:
-        for done, values in enumerate(pool.map(read, batches), 1):
+        try:
+            results = pool.map(read, batches)
+        except RuntimeError:
+            raise StepsightError(
+                "no thread could be started to read it: there is not enough memory, or too many are running."
+            ) from None
+        for done, values in enumerate(results, 1):
             np.stack(values, out=out[:, filled : filled + len(values[0])])
             filled += len(values[0])
             progress.update(done, len(batches))

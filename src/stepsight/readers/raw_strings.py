@@ -65,7 +65,7 @@ def _escape_names(text: bytes, start: int) -> bytes:
 
 def _escape_strings(text: bytes, position: int) -> bytes:
     """Escape keys, values and elements, from a position outside any string as far as the first damage."""
-    spans = []
+    spans: list[tuple[int, int]] = []
     while True:
         while sound := _SOUND_STRINGS.match(text, position):
             position = sound.end()
