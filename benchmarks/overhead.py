@@ -3,8 +3,8 @@
     python benchmarks/overhead.py [--copies N] [--turns N] [--models launch-bound,gpu-bound] [--tools torch,...]
 
 It is meant for a GPU. With none it trains tiny models on the CPU, which only shows that it runs. A tool can be given
-a variable, as in `--tools torch,torch+TEARDOWN_CUPTI=0`. Two controls run only when named: `empty`, a callback
-that does nothing, and `plain-torch`, a window of torch.profiler with no stepsight.
+a variable, as in `--tools torch,torch+TEARDOWN_CUPTI=0`. Three controls run only when named: `empty`, a callback
+that does nothing, `plain-torch`, a window of torch.profiler with no stepsight, and `plain-cuda`, one of CUDA alone.
 
 A machine's speed drifts within a second by far more than is measured here. So a job for each tool and an unprofiled one
 are alive at once, and take turns of two steps on one core, in a shuffled order. A job's pace is its step time over the
@@ -12,7 +12,8 @@ unprofiled job's in the same round. It trains bare, then with its tool, records 
 
     before  its pace with the tool, over its bare pace. Under nsys a job is never bare, and that pace counts as 1
     after   the same, once the window has been analysed
-    inside  the window's inner steps, over the steps just before it
+    inside  the window's inner timed steps, over the steps just before it
+    whole   the time that the window costs: its start, its timed steps, its detail step and its end
     stall   the time lost in steps that took over twice the usual, from the window's start to 0.5 s after its end
 
 The 95% intervals are over the copies of that set of jobs.
@@ -173,6 +174,7 @@ def figures(job: Job) -> dict[str, float]:
     return {
         "before": 100 * (pace(job, "before") / bare - 1),
         "inside": 100 * (statistics.mean(inside) / lead_ms - 1),
+        "whole": sum(ms - lead_ms for ms in steps[LEAD - 1 : LEAD + COUNT + 2]),
         "after": 100 * (pace(job, "after") / bare - 1),
         "stall": sum(ms - each for ms, each in zip(steps[LEAD - 1 :], usual, strict=True) if ms > 2 * each),
     }
@@ -189,7 +191,10 @@ def show(model: str, jobs: list[Job]) -> None:
     print(f"{model}: {step_ms:.2f} ms a step unprofiled")
     for name in dict.fromkeys(job.name for job in jobs if job.name != "off"):
         rows = [figures(job) for job in jobs if job.name == name]
-        shown = [f"{key} {interval([row[key] for row in rows], ' ms' if key == 'stall' else '%')}" for key in rows[0]]
+        shown = [
+            f"{key} {interval([row[key] for row in rows], ' ms' if key in ('whole', 'stall') else '%')}"
+            for key in rows[0]
+        ]
         print(f"  {name}: {', '.join(shown)}", flush=True)
 
 

@@ -82,7 +82,10 @@ class Turns:
         if self._tool == "plain-torch" and step == LEAD:
             self._profile = self._torch.profiler.profile(record_shapes=True)
             self._profile.start()
-        if self._tool == "plain-torch" and step == LEAD + COUNT:
+        if self._tool == "plain-cuda" and step == LEAD:
+            self._profile = self._torch.profiler.profile(activities=[self._torch.profiler.ProfilerActivity.CUDA])
+            self._profile.start()
+        if self._tool in ("plain-torch", "plain-cuda") and step == LEAD + COUNT:
             self._profile.stop()
             del self._profile
         if self._tool == "plain-nsys" and self._gpu and step in (LEAD, LEAD + COUNT):

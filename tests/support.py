@@ -3,6 +3,7 @@
 import functools
 import json
 import lzma
+import math
 import os
 import socket
 import sqlite3
@@ -95,15 +96,16 @@ def spans(folder="stepsight-out"):
 
 
 def phases_by_step(folder="stepsight-out"):
-    """From the raw trace of the only window: each step's ranges, in order."""
+    """From the raw trace of the only window: each timed step's ranges, in order."""
     (file,) = Path(folder).glob("*/*trace.json")
     events = [e for e in json.loads(file.read_text())["traceEvents"] if e.get("cat") == "user_annotation"]
     own = [e for e in sorted(events, key=lambda e: e["ts"]) if e["name"].startswith(markers.LABEL_PREFIX)]
     ranges = [(e["ts"], e["ts"] + e["dur"], *markers.from_label(e["name"])) for e in own]
+    ended = min((start for start, _, name, _ in ranges if name == markers.WINDOW_END), default=math.inf)
     return {
         number: [name for since, until, name, inner in ranges if inner is None and start <= since and until <= end]
         for start, end, _, number in ranges
-        if number is not None
+        if number is not None and start < ended
     }
 
 

@@ -18,6 +18,9 @@ RANK = "stepsight.rank"  # The facts on its rank again, at its end: another rank
 WINDOW_END = "stepsight.window_end"
 PAUSE = "stepsight.pause"  # The time until the next step belongs to no step.
 CUT = "stepsight.cut"  # The step around this mark did not run to its end.
+SPENT = "stepsight.spent"  # Recording stopped inside the step around this mark, since the window's budget was spent.
+DETAIL = "stepsight.detail"  # A range after the window's end, in which operators and lines were recorded.
+LINE = "stepsight.line"  # Followed by the line of Python that the job was on.
 VOID = "stepsight.void"  # The step around this mark was only a fetch that found no more batches.
 
 # A server's marks. Unless said otherwise, the payload is a call's number.
@@ -31,6 +34,9 @@ FIRST_CHUNK = "stepsight.first_chunk"
 DONE, FAILED, CANCELLED = "stepsight.done", "stepsight.failed", "stepsight.cancelled"
 LOG_KEY = "stepsightLog"  # In a server's torch trace, the ranges and marks.
 CLOCK = "stepsight.clock"  # The ranges that tie that log to the trace's clock.
+
+SITES_KEY = "stepsightSites"  # In a loop's torch trace, the samples of the job's line.
+LIGHT_KEY = "stepsightLight"  # In a loop's torch trace, says that the timed steps ran with operators switched off.
 
 LABEL_PREFIX = "stepsight::"
 CUT_SHORT = "steps were completed"  # In the note on a window that ended early.

@@ -107,7 +107,7 @@ def step_ms(step):
 def test_a_planted_fault_is_first_and_its_gain_is_near(make, finding, named):
     before, after, step = step_ms(make(False)), step_ms(make(True)), make(False)
     with stepsight.Profiler(skip=40, count=5, trackers=[]) as profiler:
-        for _ in profiler.steps(range(45)):
+        for _ in profiler.steps(range(46)):
             step()
     top = profiler.summaries[0].findings[0]
     print(f"{top.id}: {before:.2f} to {after:.2f} ms, predicted {top.lost_ms / 5:.2f}, won {before - after:.2f}")

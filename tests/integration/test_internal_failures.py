@@ -87,13 +87,15 @@ def fail(*args, **kwargs):
 
 
 @pytest.mark.provokes("RuntimeError")
-@pytest.mark.parametrize("method", ["start", "stop"])
+@pytest.mark.parametrize("method", ["__enter__", "__exit__"])
 def test_torchs_profiler_is_stopped_when_its_own_method_fails_halfway(monkeypatch, method):
-    real = getattr(torch.profiler.profile, method)
-    monkeypatch.setattr(torch.profiler.profile, method, lambda self: fail(method == "start" and real(self)))
+    real = getattr(torch.autograd.profiler.profile, method)
+    monkeypatch.setattr(
+        torch.autograd.profiler.profile, method, lambda self, *_: fail(method == "__enter__" and real(self))
+    )
     with stepsight.Profiler(skip=1, count=2) as profiler:
-        enabled = [torch.autograd._profiler_enabled() for _ in profiler.steps(range(5))]
-    assert enabled[3:] == [False, False]
+        enabled = [torch.autograd._profiler_enabled() for _ in profiler.steps(range(6))]
+    assert enabled[4:] == [False, False]
     monkeypatch.undo()
     with torch.profiler.profile() as own:
         torch.ones(2).cumsum(0)

@@ -32,7 +32,7 @@ def detach_after(*calls, cuda="13.0", threads=()):
     library = SimpleNamespace(cuptiActivityFlushAll=lambda flag: 0, cuptiFinalize=lambda: finalized.append(None))
     reasons = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cupti, "_library", lambda version: library)
+        patch.setattr(cupti, "_library", lambda version, kind: library)
         patch.setattr(cupti, "call_alone", lambda call, prepare: list(threads) or call())
         for call in calls:
             Path("trace").write_bytes(real.replace(b"cudaLaunchKernel", call.encode(), 1))
@@ -115,7 +115,7 @@ def test_a_windows_events_are_freed_at_its_end_and_not_by_a_later_collection():
             for step in profiler.steps(range(4)):
                 torch.ones(4).sum()
                 if step == 1:
-                    holder = weakref.ref(Window.active.backend._profile.profiler)
+                    holder = weakref.ref(Window.active.backend._profile)
         assert holder() is None
     finally:
         gc.enable()

@@ -24,7 +24,7 @@ from traces import (
 from stepsight import markers
 from stepsight.analysis.findings import findings_of
 from stepsight.analysis.findings.matmul import kind_of
-from stepsight.capture.torch.call_sites import CallSites
+from stepsight.capture.line_sampler import LineSampler
 from stepsight.summary import Summary
 from stepsight.summary.figures import Gpu, Kernel, Source, Steps
 
@@ -219,9 +219,11 @@ def test_the_line_that_waits_is_named():
     def read_loss():
         time.sleep(0.1)
 
-    sampler = CallSites(lambda: None)
+    seen = []
+    sampler = LineSampler(seen.append)
     read_loss()
-    sites = sampler.stop()
+    sampler.stop()
+    sites = {"lines": seen, "times": [index * 10**6 for index in range(len(seen))], "at": list(range(len(seen)))}
 
     def body(t):
         return [kernel(t, t, t + 50, GEMM), blocking_copy(t, t + 50, t + 50, READ, 4), own(markers.CLOCK, 0)]
@@ -258,3 +260,36 @@ def test_counters_give_each_kernel_to_one_finding():
     found = findings_of(Summary(source=Source("ncu", ""), **figures))
     assert [(each.id, each.lost_ms) for each in found] == [("uncoalesced-access", 12), ("low-occupancy", 5)]
     assert "registers" in found[1].message
+
+
+def with_detail(timed, detail):
+    """Two steps of 60 ms, and then the detail's. Each argument gives a step's events from its start time."""
+    window = [own(markers.window_mark(), -1), own(markers.CLOCK, 0), own(markers.WINDOW_END, 121)]
+    ranges = [own("step", start, start + 60, number) for number, start in enumerate((0, 60, 130))]
+    return [*window, *ranges, own(markers.DETAIL, 129, 191), *timed(0), *timed(60), *detail(130)]
+
+
+def test_the_detail_gives_the_timed_kernels_their_operators_by_order_and_its_own_times_count_for_nothing():
+    def timed(t):
+        return [kernel(t, t, t + 5, ALIGN1), kernel(t + 1, t + 5, t + 60, ALIGN1)]
+
+    def product(external, start, end, dims):
+        inputs = {"External id": external, "Input Dims": dims, "Input type": ["c10::BFloat16"] * 2}
+        return [event("cpu_op", "aten::mm", start, start, **inputs), *kernel(start, start, end, ALIGN1, **inputs)]
+
+    def detail(t):
+        return [product(1, t, t + 50, [[8, 7], [7, 8]]), product(2, t + 50, t + 51, [[512, 768], [768, 50257]])]
+
+    summary = analyse(*with_detail(timed, detail))
+    assert (summary.steps.count, summary.gpu.kernel_ms) == (2, 120)
+    assert summary.findings[0].evidence["shapes"] == "[512, 768], [768, 50257]"
+
+
+def test_the_line_that_waits_comes_from_the_detail():
+    def body(t):
+        return [kernel(t, t, t + 20, GEMM), blocking_copy(t, t + 20, t + 20, READ, 4)]
+
+    times = [ms * 10**6 for ms in range(135, 190, 5)]
+    sites = {"lines": ["waits", "works"], "times": times, "at": [int(time > 150e6) for time in times]}
+    summary = analyse(*with_detail(body, body), top={"stepsightSites": sites})
+    assert [finding.evidence["line"] for finding in summary.findings if finding.id == "host-sync"] == ["waits"]

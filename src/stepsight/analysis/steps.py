@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.analysis.calls import Calls, find_calls
+from stepsight.analysis.detail import Detail, find_detail, operators_of_steps
 from stepsight.analysis.intervals import Intervals, contains, covering, intersect, length, union
 from stepsight.analysis.step_figures import step_figures
 from stepsight.analysis.units import ms
@@ -31,6 +32,7 @@ class Scope:
     steps: Steps
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
     step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
+    detail: Detail | None = None  # Only with steps.
     steps_are_whole: bool = True  # False where no step ran to its end, so that parts of steps are counted.
     # With steps, each process's side of the window: its first step to its last, less pauses and waits for backlog.
     host_window: dict[int, Intervals] = field(default_factory=dict)
@@ -53,6 +55,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if not cut.all():
         steps = steps[~cut]
     elif len(steps):
+        steps = _recorded_parts(steps, marks, capture)
         notes.append(NO_WHOLE_STEP)
     if steps.empty and not any(len(rows) for rows in capture.work):
         raise StepsightError(
@@ -67,7 +70,9 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
 
     host = _by_process(steps)
     kernels, copies, memsets, graphs = (rows[launched_in(rows, host)] for rows in capture.work)
-    counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs)
+    detail = find_detail(marks)
+    operators = operators_of_steps(capture, detail, steps)
+    counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs, operators=operators)
     if outside := int((~capture.kernels["process"].isin(host)).sum()):
         notes.append(f"{outside} kernels of processes outside these steps are left out; --whole counts them.")
     if len(host) > 1:
@@ -75,7 +80,14 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     window, host_window = find_window(capture, counted, steps, marks, notes)
     figures = step_figures(steps, _window_marks(marks), window, notes)
     return Scope(
-        counted, window, host, figures, step_ranges=steps, steps_are_whole=not cut.all(), host_window=host_window
+        counted,
+        window,
+        host,
+        figures,
+        step_ranges=steps,
+        detail=detail,
+        steps_are_whole=not cut.all(),
+        host_window=host_window,
     )
 
 
@@ -148,6 +160,15 @@ def _holds_mark(steps: pd.DataFrame, marks: pd.DataFrame, name: str) -> NDArray[
     found = marks.loc[marks["name"] == name, ["start", "process"]]
     after = pd.merge_asof(steps, found.assign(mark=found["start"]), on="start", by="process", direction="forward")
     return (after["mark"] <= after["end"]).to_numpy(dtype=bool)
+
+
+def _recorded_parts(steps: pd.DataFrame, marks: pd.DataFrame, capture: Capture) -> pd.DataFrame:
+    """A step in which the budget stopped the recording ends with the last thing that was recorded."""
+    times = np.concatenate([capture.ranges["start"], *(rows["launched"] for rows in capture.work)])
+    steps = steps.copy()
+    for index, start, end in steps.loc[_holds_mark(steps, marks, markers.SPENT), ["start", "end"]].itertuples():
+        steps.loc[index, "end"] = times[times <= end].max(initial=start) + 1
+    return steps
 
 
 def _whole_capture(capture: Capture, steps: pd.DataFrame) -> Scope:

@@ -23,19 +23,20 @@ class Recorded:
 class Backend:
     """A way of recording. One instance records one window, and only the thread that runs the windows calls it.
 
-    It gets `describe`, `start`, any number of `set_paused`, and `stop`. If `start` or `stop` raises, the tool must
+    It gets `describe`, `start`, the calls that follow the steps, and `stop`. If `start` or `stop` raises, the tool must
     not be left recording.
     """
 
     makes_file = True
     sees_gpu = True
     marks = True  # Whether the window's edges are marked, which makes this process's steps count in a report.
+    has_detail = False  # Whether it can record operators and lines.
     stall_s = 0.0  # How long it may hold up a server's kernels.
     why_cupti_stays: str | None = None  # Attached, after `stop`.
 
     @property
     def full(self) -> bool:
-        """Whether it can hold no more, so that a server's window has to close early."""
+        """Whether its budget is spent, so that the window has to close. It may have stopped recording already."""
         return False
 
     def take_turn(self) -> bool:
@@ -53,6 +54,17 @@ class Backend:
 
     def set_paused(self, paused: bool) -> None:
         """A hint that what follows belongs to no step, and need not be recorded."""
+
+    def end_timed_step(self) -> bool:
+        """Called after each of a loop's timed steps. Says whether the budget has room for another."""
+        return True
+
+    def prepare_detail(self) -> str | None:
+        """Called after the timed steps, with `has_detail`. Gives the reason if this window can't have one."""
+        return None
+
+    def set_detail(self, on: bool) -> None:
+        """Record operators, their shapes and the job's lines, or stop doing so."""
 
     def stop(self) -> Recorded | None:
         raise NotImplementedError

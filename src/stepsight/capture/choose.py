@@ -21,7 +21,7 @@ from stepsight.capture.torch.backend import TorchBackend
 from stepsight.capture.torch.state import FORKED_IN_WINDOW, Inherited, torch_profiler_in_use
 from stepsight.capture.torch.threaded import ThreadedTorchBackend
 from stepsight.config.launch import Launch
-from stepsight.config.settings import Selection
+from stepsight.config.settings import Selection, Settings
 from stepsight.system.messages import Warner
 
 NO_CUDA_YET = (
@@ -36,7 +36,7 @@ _COMMANDS = {
 
 def choose_backend(
     launch: Launch,
-    selection: Selection,
+    settings: Settings,
     warner: Warner,
     *,
     give_way: Callable[[], None],
@@ -48,9 +48,11 @@ def choose_backend(
 
     `threads` says that the steps run on other threads than this one, and `many_ranks` that other ranks record too.
     """
+    selection, max_memory_gb = settings.selection, settings.max_memory_gb
     if launch.nsys and launch.folder:
         session = NsysSession(launch.nsys.program, launch.nsys.session, launch.folder, launch.nsys.environment)
-        return SharedNsysBackend(session, warner) if many_ranks else NsysBackend(session, warner)
+        nsys_backend = SharedNsysBackend if many_ranks else NsysBackend
+        return nsys_backend(session, warner, max_memory_gb)
     if launch.ncu_socket:
         return NcuBackend(selection, launch.ncu_socket, makes_file=not launch.launcher_reports)
     if tool_attached(launch):
@@ -74,7 +76,8 @@ def choose_backend(
         why = "The job runs a torch profiler of its own, and only one can run at a time, so GPU work was not recorded."
         warner.warn(why)
         return HostClockBackend(why)
-    return ThreadedTorchBackend(give_way) if threads else TorchBackend(give_way)
+    torch_backend = ThreadedTorchBackend if threads else TorchBackend
+    return torch_backend(give_way, max_memory_gb)
 
 
 def advise_on_tool(launch: Launch, tool: str | None, warner: Warner) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 _SUCCESS = 0
 _NOT_INITIALIZED = 3  # CUDA_ERROR_NOT_INITIALIZED
@@ -27,6 +27,31 @@ def in_use() -> list[int]:
     has_context = sys.modules["torch"]._C._cuda_hasPrimaryContext
     current = module.current_device()
     return sorted(filter(has_context, range(module.device_count())), key=lambda index: index != current)
+
+
+class AllocatorTotals(NamedTuple):
+    """What torch's GPU allocator has done since the job began."""
+
+    allocations: int = 0
+    allocated_bytes: int = 0
+    peak_reserved_bytes: int = 0
+
+
+def allocator_totals(gpus: list[int]) -> AllocatorTotals:
+    """Summed over these GPUs. Any thread may ask, since it makes no CUDA call."""
+    allocations = allocated_bytes = peak_reserved_bytes = 0
+    with suppress(RuntimeError):  # An allocator that the job has plugged in keeps no statistics.
+        for gpu in gpus:
+            stats = cuda().memory_stats_as_nested_dict(gpu)
+            allocations += stats["allocation"]["all"]["allocated"]
+            allocated_bytes += stats["allocated_bytes"]["all"]["allocated"]
+            peak_reserved_bytes += stats["reserved_bytes"]["all"]["peak"]
+    return AllocatorTotals(allocations, allocated_bytes, peak_reserved_bytes)
+
+
+def free_bytes(gpus: list[int]) -> int:
+    """On the fullest of these GPUs."""
+    return min((cuda().mem_get_info(gpu)[0] for gpu in gpus), default=0)
 
 
 def synchronize() -> None:

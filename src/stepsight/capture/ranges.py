@@ -16,6 +16,8 @@ Range = tuple[int | None, Closer | None]
 
 # Set by a back end that can't see NVTX. It opens a range with the given label, and returns what closes it.
 recorder: Callable[[str], Closer] | None = None
+# Set by a window of steps. It is given each range's name, before the range opens.
+listener: Callable[[str], None] | None = None
 
 
 @cache
@@ -39,7 +41,9 @@ def _attributes(name: str, number: int | None = None) -> Any:
 
 
 def begin(name: str, number: int | None = None) -> Range:
-    domain, record = _domain(), recorder  # Another thread may take the recorder away.
+    domain, record, listen = _domain(), recorder, listener  # Another thread may take those two away.
+    if listen is not None:
+        listen(name)
     return (
         None if domain is None else domain.start_range(_attributes(name, number)),
         None if record is None else record(markers.to_label(name, number)),

@@ -33,6 +33,8 @@ class Options:
         slow_factor: Record a window when steps turn so many times slower than their recent median.
         cooldown_s: The least time between two windows that slow steps have started.
         max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
+        max_memory_gb: The most memory that a torch.profiler window may add to the job. Past it the window is cut, which
+            also holds a training job's stall to about 5 s for each GB. None lifts the limit.
         live_interval_s: The seconds in each reading of the live counters, which the flag's value 0 turns off. In a
             script, use None for that.
         dcgm_url: The address of a dcgm-exporter, for live counters on a GPU from before Hopper.
@@ -55,6 +57,7 @@ class Options:
     slow_factor: Annotated[float | None, checks.over(1)] = None
     cooldown_s: Annotated[float, checks.at_least(0)] = 600
     max_disk_gb: Annotated[float | None, checks.at_least(0)] = 5
+    max_memory_gb: Annotated[float | None, checks.over(0)] = 1
     live_interval_s: Annotated[float | None, checks.at_least(1)] = 5
     dcgm_url: Annotated[str | None, checks.exporter_url] = None
     prometheus: Annotated[bool | int | str | None, checks.host_and_port] = None

@@ -16,6 +16,7 @@ from stepsight.errors import StepsightError
 from stepsight.readers import tables
 from stepsight.readers.database import Database
 from stepsight.readers.nsys_versions import recorded_with, why_not_exported
+from stepsight.readers.nvtx_operators import OPERATOR_RANGE, is_matrix_operator, matrix_operators
 from stepsight.readers.tables import UNKNOWN, Capture, Device, LaunchTimes, named, table
 from stepsight.system.messages import say
 from stepsight.system.tools import find_tool, run_tool
@@ -57,7 +58,6 @@ _SHARED_WITH_FP16 = "metricName like 'Tensor Active%FP16%'"
 _PAGEABLE, _UNKNOWN_MEMORY = 0, (7, UNKNOWN)
 _MARK, _PUSH_POP, _START_END, _DOMAIN_CREATE = 34, 59, 60, 75
 _LIBRARY_DOMAINS = re.compile(r"(?i)nccl|cccl|cublas(lt)?|cudnn|cusparse|cusolver|cufft|cufile|nvshmem|mpi|ucx")
-_TORCH_OPERATOR = re.compile(r", (op_id|seq) = \d")  # From torch.autograd.profiler.emit_nvtx.
 
 
 def read_report(path: Path) -> Capture:
@@ -122,13 +122,15 @@ class _Export:
         kernels["shared_bytes"] += kernels.pop("dynamic_bytes")
         symbols = self._symbols(kernels["name"], kernels.pop("mangled"))
         kernels["name"] = named(kernels["name"], self._strings, "(unnamed)")
+        kernels = launch_times.added_to(kernels)
+        ranges, operator_ranges = self._ranges()
         capture = Capture(
             tool="nsys",
-            kernels=launch_times.added_to(kernels),
+            kernels=kernels,
             copies=launch_times.added_to(self._copies()),
             memsets=launch_times.added_to(self._work("MEMSET", {})),
             graphs=launch_times.added_to(self._work("GRAPH_TRACE", {})),
-            ranges=self._ranges(),
+            ranges=ranges,
             samples=self._samples(),
             samples_include_fp16=bool(self._rows("TARGET_INFO_GPU_METRICS", "1", _SHARED_WITH_FP16)),
             devices=self._devices(),
@@ -137,6 +139,7 @@ class _Export:
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
             symbols=symbols,
+            operators=matrix_operators(operator_ranges, kernels),
         )
         if self._unset_times:
             capture.notes.append(tables.UNSET_TIMES.format(self._unset_times))
@@ -190,7 +193,8 @@ class _Export:
         pageable = np.where(host_kind.isin(_UNKNOWN_MEMORY), UNKNOWN, host_kind == _PAGEABLE)
         return copies.assign(direction=direction, pageable=pageable)
 
-    def _ranges(self) -> pd.DataFrame:
+    def _ranges(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The job's and stepsight's, and those of torch's matrix operators."""
         events = self._rows(
             "NVTX_EVENTS",
             "eventType, start, end, {globalTid} >> 24, {domainId}, text, {textId}, "
@@ -201,7 +205,7 @@ class _Export:
             for kind, _, _, process, domain, text, key, _, _ in events
             if kind == _DOMAIN_CREATE
         }
-        rows = []
+        rows, operators = [], []
         unfinished = False
         for kind, start, end, process, domain_id, text, key, number, thread in events:
             name, domain = text or self._strings.get(key, ""), domains.get((process, domain_id), "")
@@ -213,11 +217,14 @@ class _Export:
             elif end is None or end < start:
                 if not own:
                     unfinished = True
-            elif not _LIBRARY_DOMAINS.fullmatch(domain) and not _TORCH_OPERATOR.search(name):
+            elif OPERATOR_RANGE.search(name):
+                if is_matrix_operator(name):
+                    operators.append((start, end, process, name, number, False, thread))
+            elif not _LIBRARY_DOMAINS.fullmatch(domain):
                 rows.append((start, end, process, name, number, own, thread))
         if unfinished:
             self._notes.append("NVTX ranges that were still open when recording stopped are left out.")
-        return self._from_origin(table(rows, tables.RANGES))
+        return self._from_origin(table(rows, tables.RANGES)), self._from_origin(table(operators, tables.RANGES))
 
     def _samples(self) -> pd.DataFrame:
         metrics = self._rows("TARGET_INFO_GPU_METRICS", "typeId, metricId", "metricName like 'Tensor Active%'")

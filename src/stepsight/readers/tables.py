@@ -41,6 +41,8 @@ RANGES = {
 }
 SAMPLES = {"start": "int64", "device": "int64", "tensor_pct": "float64"}
 
+LaunchId = tuple[int, int]  # A process, and a correlation id.
+
 
 @dataclass(frozen=True)
 class Device:
@@ -64,7 +66,7 @@ class Operator(NamedTuple):
 
     name: str
     shapes: tuple[tuple[int, ...], ...]  # Of its tensor inputs.
-    dtype: str
+    dtype: str | None  # nsys is not told it.
 
 
 @dataclass
@@ -87,8 +89,8 @@ class Capture:
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
     symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
-    operators: dict[int, Operator] = field(default_factory=dict)  # Of matrix kernels, by correlation id.
-    sites: pd.Series[str] | None = None  # Where the job's Python stood, by time.
+    operators: dict[LaunchId, Operator] = field(default_factory=dict)  # Of matrix kernels.
+    traces_operators: bool = False  # Whether they were recorded in the steps that count, which slows those more.
     samples_include_fp16: bool = False  # Turing has one counter for its tensor cores and plain fp16 arithmetic.
     rank: int | None = None  # Where the tool itself records them.
     world_size: int | None = None

@@ -12,7 +12,7 @@ import pandas as pd
 from msgspec import Struct, field
 
 from stepsight import markers
-from stepsight.readers.tables import Operator
+from stepsight.readers.tables import RANGES, UNKNOWN, LaunchId, Operator, table
 
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "addbmm", "_addmm_activation")
 _CONVOLUTIONS = ("cudnn_convolution", "cudnn_convolution_transpose", "convolution_backward")
@@ -31,7 +31,7 @@ class _Inputs(_Link):
     types: list[str] = field(default_factory=list, name="Input type")
 
 
-def matrix_operators(operators: list[tuple[str, bytes]], kernels: Iterable[bytes]) -> dict[int, Operator]:
+def matrix_operators(operators: list[tuple[str, bytes]], kernels: Iterable[bytes]) -> dict[LaunchId, Operator]:
     """From the events' arguments, which for kernels come in arrays.
 
     A kernel carries the external id of the innermost operator that launched it.
@@ -45,19 +45,27 @@ def matrix_operators(operators: list[tuple[str, bytes]], kernels: Iterable[bytes
                 by_external[inputs.external] = Operator(name, shapes, inputs.types[0].removeprefix("c10::").lower())
         if by_external:
             links = chain.from_iterable(map(msgspec.json.Decoder(list[_Link]).decode, kernels))
-            return {link.correlation: by_external[link.external] for link in links if link.external in by_external}
+            return {(0, link.correlation): by_external[link.external] for link in links if link.external in by_external}
     return {}
 
 
 class Sites(Struct):
-    """Samples of the job's current Python line. `capture/torch/call_sites.py` writes them."""
+    """Samples of the job's current Python line. `capture/torch/backend.py` writes them."""
 
     lines: list[str]
     times: list[int]  # Nanoseconds after the clock mark.
     at: list[int]  # For each time, an index of `lines`.
 
-    def by_time(self, ranges: pd.DataFrame) -> pd.Series[str] | None:
+    def added_to(self, ranges: pd.DataFrame) -> pd.DataFrame:
+        """With a mark for each sample, as nsys has them."""
         clock = ranges.loc[ranges["name"] == markers.CLOCK, "end"]
-        if clock.empty or len(self.at) != len(self.times):
-            return None
-        return pd.Series(self.at, pd.Index(self.times) + clock.iloc[0]).map(dict(enumerate(self.lines))).dropna()
+        if clock.empty or not self.times or len(self.at) != len(self.times):
+            return ranges
+        names = {index: f"{markers.LINE} {line}" for index, line in enumerate(self.lines)}
+        times = (int(clock.iloc[0]) + time for time in self.times)
+        rows = (
+            (time, time, 0, names[index], UNKNOWN, True, UNKNOWN)
+            for time, index in zip(times, self.at, strict=True)
+            if index in names
+        )
+        return pd.concat([ranges, table(rows, RANGES)], ignore_index=True)

@@ -57,7 +57,8 @@ class _Trace(Struct, rename="camel"):
     schema_version: int = 1
     stepsight_tool: str = "torch"
     log: RangeLog | None = field(default=None, name=markers.LOG_KEY)
-    sites: Sites | None = field(default=None, name="stepsightSites")
+    sites: Sites | None = field(default=None, name=markers.SITES_KEY)
+    is_light: bool = field(default=False, name=markers.LIGHT_KEY)
 
 
 def read_trace(path: Path) -> Capture:
@@ -140,13 +141,13 @@ def _capture(trace: _Trace, events: Events) -> Capture:
         copies=launch_times.added_to(_copies(found["copy"])),
         memsets=launch_times.added_to(found["memset"].drop(columns="name")),
         graphs=launch_times.added_to(found["graph"].drop(columns="name")),
-        ranges=ranges,
+        ranges=ranges if trace.sites is None else trace.sites.added_to(ranges),
         samples=table([], tables.SAMPLES),
         devices={each.id: _device(each) for each in trace.device_properties},
         launches=launches,
         waits=waits,
         operators=matrix_operators(events.matrix_arguments, events.kernel_arguments),
-        sites=None if trace.sites is None else trace.sites.by_time(ranges),
+        traces_operators=not trace.is_light and trace.log is None,
         diagnostics=[],
         notes=notes,
         rank=trace.distributed_info.rank,

@@ -22,6 +22,7 @@ from stepsight.session.sigterm.server import ServerSigtermGuard
 from stepsight.session.triggers import Triggers
 from stepsight.session.window import Window
 from stepsight.summary import window_files
+from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import Warner, say
 from stepsight.trackers import Trackers
 from stepsight.trackers.wandb.own_run import OwnRun
@@ -103,7 +104,7 @@ class Session:
     def choose_backend(self, *, torch_reserved: bool = False, many_ranks: bool = False) -> Backend:
         return choose_backend(
             self.launch,
-            self.settings.selection,
+            self.settings,
             self.warner,
             give_way=partial(self._driver.interrupt, "the job started a torch profiler of its own"),
             torch_reserved=torch_reserved,
@@ -149,7 +150,10 @@ class Session:
             if self._server_run and self.trackers.wants_own_run():
                 self._server_run.log_live(readings)
             self.trackers.log_live(readings, self._driver.close)
-        return self.results.deliver(timeout_s)
+        delivered = self.results.deliver(timeout_s)
+        if delivered:
+            release_freed_memory()  # Since the window, the job's small allocations have spread over what it freed.
+        return delivered
 
     def release_sigterm_if_idle(self) -> None:
         if self.window is None and not self.results.pending:

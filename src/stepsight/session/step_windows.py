@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import cast
 
 from stepsight.capture import device
 from stepsight.session.baseline import Baseline
 from stepsight.session.ranks import NullBackend, Ranks, RankWindow
 from stepsight.session.session import Session
+from stepsight.session.step_window import StepWindow
 from stepsight.session.window import ANOTHER_WINDOW, Window
 
 
@@ -37,6 +39,11 @@ class StepWindows:
         self.baseline = Baseline()
         self.unscheduled = range(0)
 
+    @property
+    def window(self) -> StepWindow | None:
+        """The open window."""
+        return cast("StepWindow | None", self._session.window)
+
     def follow_schedule(self, number: int, global_step: int) -> None:
         """At the start of a step, close, resume or open a window, or else time the step for the baseline."""
         session, schedule = self._session, self._session.schedule
@@ -44,11 +51,11 @@ class StepWindows:
             self.unscheduled = range(sys.maxsize)
             session.triggers.poll()
             return
-        if session.window is not None:
-            if number in session.window.steps:
-                session.window.resume()
+        if (window := self.window) is not None:
+            if number in window.steps or (window.awaits_detail and not self._begins_next_window(number)):
+                window.begin_step()
                 return
-            self.close()
+            self.close("the next window began" if window.awaits_detail else "a step was cut short")
         if session.results.pending or session.live.readings:
             self.deliver()
         session.triggers.poll()
@@ -66,6 +73,10 @@ class StepWindows:
             self._open(scheduled, number, global_step, trigger=None)
         elif not session.results.pending and number in schedule.baseline(scheduled, self.first_number or 0):
             self.baseline.begin_step()  # While the last window is being stopped and analysed, no step is unprofiled.
+
+    def _begins_next_window(self, number: int) -> bool:
+        scheduled = self._session.schedule.upcoming(number)
+        return scheduled is not None and scheduled != self._last_tried and number in scheduled
 
     def _take_trigger(self, on_demand: range, scheduled: range | None) -> str | None:
         """The other ranks can't be told of a trigger, so it gives way to a window that they are about to record."""
@@ -96,11 +107,11 @@ class StepWindows:
         is_new = baseline.update(cpu_clock_ms)
         facts = {"stage": self._stage, "global_step": global_step, **baseline.facts, **ranks.facts}
 
-        def start() -> Window:
+        def start() -> StepWindow:
             remaining = range(number, steps.stop)
             if ranks.merges and not trigger:
                 return RankWindow(backend, remaining, session.out_dir, facts, ranks, scheduled_start=steps.start)
-            return Window(backend, remaining, session.out_dir, facts)
+            return StepWindow(backend, remaining, session.out_dir, facts)
 
         if cpu_clock_ms:
             trigger = f"{trigger} Its baseline is from the host's clock."

@@ -179,19 +179,22 @@ class StepDriver:
     def _end_step(self) -> None:
         if not self.ranges.in_step:
             return
-        self._next_number += 1
-        window = self.session.window
-        is_last = window is not None and self._next_number >= window.steps.stop
+        window, number = self._windows.window, self._next_number
         if window is None:
+            self._next_number += 1
             if (seconds := self._windows.baseline.end_step()) is not None:
                 self.session.triggers.add_step_time("steps", seconds)
+            self.ranges.end_step()
+        elif window.lost_its_step:
+            self._abandon_step(ran=True)
         else:
-            window.whole_steps += 1
-            if is_last and not window.backend.sees_gpu:
+            self._next_number += 1
+            if number == window.steps[-1] and not window.backend.sees_gpu:
                 device.synchronize()  # Inside the step, or the CPU's clock would miss the end of the GPU's work.
-        self.ranges.end_step()
-        if is_last:
-            self._windows.close()
+            self.ranges.end_step()
+            window.end_step(number)
+        if window is not None and window.why_over:
+            self._windows.close(window.why_over)
         self._end_job_if_done()
 
     @_guarded
@@ -205,10 +208,12 @@ class StepDriver:
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
         self._windows.baseline.pause()
-        window = self.session.window
+        window = self._windows.window
         if window is None or self.ranges.in_step:
             return
-        if self._next_number >= window.steps.stop:
+        if window.why_over:
+            self._windows.close(window.why_over)
+        elif self._next_number >= window.steps.stop and not window.awaits_detail:
             self._windows.close()
         else:
             window.pause()
@@ -285,11 +290,14 @@ class StepDriver:
         session.mention_unfinished_analysis()
 
     def _end_job_if_done(self) -> None:
-        """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective."""
+        """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective.
+
+        That is the one after the timed steps, which is the window's detail.
+        """
         if not self._settings.stop_after_window:
             return
         steps = self.session.schedule.upcoming(self._windows.first_number or 0)
-        if steps is None or self._next_number >= steps.stop:
+        if steps is None or self._next_number > steps.stop:
             with self.session.warner.attempt("finish the window"):
                 device.synchronize()
             self.close()
@@ -301,8 +309,8 @@ class StepDriver:
         self._in_idle_step = False
         if ran:
             self._next_number += 1
-            if self.session.window is not None:
-                self.session.window.cut_steps += 1
+        if (window := self._windows.window) is not None:
+            window.abandon_step(ran=ran)
         self.ranges.abandon_step(markers.CUT if ran else markers.VOID)
 
 

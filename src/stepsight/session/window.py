@@ -43,6 +43,7 @@ class Window:
         self.paused_at: float | None = None
         self.notes: list[str] = []
         self.backend = backend
+        self._end_is_marked = False
         self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
         self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:
@@ -130,11 +131,14 @@ class Window:
             ranges.mark(text)
 
     def _mark_end(self) -> None:
+        """Mark the end of the steps that count, once, and wait for the GPU."""
         with attempt_quietly("mark the window's end"):  # After a CUDA fault, the capture is still worth keeping.
             self.resume()
-            if self._rank_facts:
-                self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
-            self._mark(markers.WINDOW_END)
+            if not self._end_is_marked:
+                self._end_is_marked = True
+                if self._rank_facts:
+                    self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
+                self._mark(markers.WINDOW_END)
             self._wait_for_gpu()
 
     def _new_folder(self, out_dir: Path, stage: object) -> Path:
@@ -174,7 +178,7 @@ def new_folder(parent: Path, *parts: object) -> Path:
 def _leave_to_parent() -> None:
     """A window that is open at a fork goes on in the parent alone."""
     window, Window.active, Window._claim = Window.active, None, threading.Lock()
-    ranges.recorder = None
+    ranges.recorder = ranges.listener = None
     cupti.Cupti.attached = False
     if window is not None:
         window.backend.leave_to_parent()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ import pandas as pd
 from stepsight.analysis.findings.bulk import BULK_BYTES
 from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
-from stepsight.analysis.intervals import Intervals, contains, covering, length, overlap
+from stepsight.analysis.intervals import Intervals, covering, length, overlap
 from stepsight.analysis.queue import LONG_GAP_NS, long_gaps
 from stepsight.analysis.units import ms
 from stepsight.summary.figures import Evidence
@@ -98,7 +97,7 @@ def host_sync(facts: Facts) -> Claim | None:
         f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
     )
     evidence: Evidence = {"syncs": count, "waited_ms": waited}
-    if line := _hottest_line(facts, waits):
+    if line := losses.waiting_line:
         message += f" The longest wait is at {code(line)}."
         evidence["line"] = line
     else:
@@ -185,13 +184,6 @@ def _phase_holding(ranges: pd.DataFrame, gaps: dict[int, Intervals]) -> str | No
     }
     enough = max(0.9 * max(held.values(), default=0), 0.3 * sum(map(length, gaps.values())))
     return next((name for name, time in held.items() if time >= enough), None)
-
-
-def _hottest_line(facts: Facts, waits: pd.DataFrame) -> str | None:
-    """The line that was sampled most often during the waits."""
-    if facts.counted is None or (sites := facts.counted.sites) is None:
-        return None
-    return next((line for line, _ in Counter(sites[contains(covering(waits), sites.index)]).most_common(1)), None)
 
 
 RULES = [

@@ -13,6 +13,7 @@ from stepsight.analysis.breakdown import Parts
 from stepsight.analysis.findings.bulk import bulk_copies
 from stepsight.analysis.findings.gaps import cut_gaps
 from stepsight.analysis.findings.host_time import host_span, input_time, waits_of
+from stepsight.analysis.findings.lines import waiting_line
 from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract, union
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.queue import LAUNCH_NS
@@ -20,8 +21,8 @@ from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
 
-# The most that a tool was seen to slow the host's share of a step.
-_HOST_SLOWDOWN = {"torch": 1.8, "nsys": 1.3}
+# The most that tracing was seen to slow the host's share of a step, without operators and with them.
+_HOST_SLOWDOWN, _HOST_SLOWDOWN_WITH_OPERATORS = 1.3, 1.8
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Losses:
     slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
     kernel_scale: float
     waits: pd.DataFrame
+    waiting_line: str | None
     processes: int
     gaps: dict[int, Intervals]  # The starved time, by process.
 
@@ -76,7 +78,8 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
     if unprofiled is not None and launch > 0.1 * whole:
         host = whole - mean["copy_waits"] - mean["sync_waits"]  # The host sets the pace, so that is its time.
     else:
-        host = mean["input_phase"] + (mean["host"] - mean["input_phase"]) / _HOST_SLOWDOWN.get(capture.tool, 1)
+        slowdown = _HOST_SLOWDOWN_WITH_OPERATORS if capture.traces_operators else _HOST_SLOWDOWN
+        host = mean["input_phase"] + (mean["host"] - mean["input_phase"]) / slowdown
     kernel_ms = sum(row.ms or 0 for row in summary.kernel_rows if not is_communication(row.name))
     return Losses(
         input_ms=real["input"],
@@ -95,6 +98,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
         kernel_scale=scale * min(mean["computing"] / kernel_ms, 1 / len(parts)) if kernel_ms else 0,
         waits=pd.concat(waits.values()),
+        waiting_line=waiting_line(capture, scope),
         processes=len(waits),
         gaps=gaps,
     )

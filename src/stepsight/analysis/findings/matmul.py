@@ -79,7 +79,8 @@ def _claim(facts: Facts, rows: list[Kernel], *, title: str, what: str, speedup: 
     worst = code(rows[0].short_name)
     if operator := _slowest_operator(facts, rows):
         shapes = ", ".join(str(list(shape)) for shape in operator.shapes)
-        worst = f"{code(operator.name)} on {code(f'{operator.dtype} {shapes}')}"
+        inputs = f"{operator.dtype} {shapes}" if operator.dtype else shapes
+        worst = f"{code(operator.name)} on {code(inputs)}"
         evidence |= {"operator": operator.name, "shapes": shapes}
     message = (
         f"{what}: {facts.time(time)}, or {share:.0f}% of kernel time. The longest is {worst}. "
@@ -95,8 +96,9 @@ def _slowest_operator(facts: Facts, rows: list[Kernel]) -> Operator | None:
     kernels = facts.counted.kernels
     kernels = kernels[kernels["name"].isin([row.name for row in rows])]
     times: dict[Operator, int] = {}
-    for correlation, time in zip(kernels["correlation"], kernels["end"] - kernels["start"], strict=True):
-        if operator := facts.counted.operators.get(correlation):
+    launches = zip(kernels["process"], kernels["correlation"], strict=True)
+    for launch, time in zip(launches, kernels["end"] - kernels["start"], strict=True):
+        if operator := facts.counted.operators.get(launch):
             times[operator] = times.get(operator, 0) + time
     return max(times, key=times.__getitem__, default=None)
 

@@ -12,9 +12,10 @@ from typing import IO
 
 from stepsight.capture import device
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.nsys.operators import NvtxOperators
 from stepsight.errors import StepsightError
 from stepsight.system.forks import in_forked_children
-from stepsight.system.messages import Warner
+from stepsight.system.messages import Warner, attempt_quietly
 from stepsight.system.tools import COUNTERS_HINT, error_sentence, nsys_path, run_tool
 
 START_TIMEOUT_S = 60
@@ -101,14 +102,33 @@ class NsysBackend(Backend):
     """
 
     why_cupti_stays = "nsys has no way to detach it"
+    has_detail = True
     _last_writer: subprocess.Popen[bytes] | None = None
     _hung = False
     _session_lock: IO[bytes] | None = None
 
-    def __init__(self, session: NsysSession, warner: Warner) -> None:
+    def __init__(self, session: NsysSession, warner: Warner, max_memory_gb: float | None) -> None:
         self._session = session
         self._warner = warner
         self._notes: list[str] = []
+        self._operators = NvtxOperators(max_memory_gb)
+
+    @property
+    def full(self) -> bool:
+        return self._operators.budget.is_spent
+
+    def end_timed_step(self) -> bool:
+        self._operators.budget.end_timed_step()
+        return True
+
+    def prepare_detail(self) -> str | None:
+        return self._operators.start()
+
+    def set_detail(self, on: bool) -> None:
+        self._operators.set(on)
+
+    def leave_to_parent(self) -> None:
+        self._operators.stop()
 
     def take_turn(self) -> bool:
         if not self._lock_session():
@@ -161,6 +181,11 @@ class NsysBackend(Backend):
             self._warner.warn(self._notes[0] + hint, kind="counters")
 
     def stop(self) -> Recorded | None:
+        with attempt_quietly("stop marking operators"):
+            self._operators.stop()
+        return self._stop_session()
+
+    def _stop_session(self) -> Recorded | None:
         return self._stop()
 
     def _stop(self, *wrapper: str) -> Recorded:

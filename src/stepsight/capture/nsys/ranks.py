@@ -37,7 +37,7 @@ class SharedNsysBackend(NsysBackend):
         else:
             self.end_turn()
 
-    def stop(self) -> Recorded | None:
+    def _stop_session(self) -> Recorded | None:
         if SharedNsysBackend._rank_lock is not None:
             SharedNsysBackend._leave()
             if not (self._lock_session() and self._is_recording()):  # Or else the rank that started it has died.

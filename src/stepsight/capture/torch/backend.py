@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,15 +15,18 @@ from typing import Any
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.budget import StepBudget
 from stepsight.capture.torch import cupti
-from stepsight.capture.torch.call_sites import CallSites
+from stepsight.capture.torch.operators import OperatorSwitch, has_used_transforms
 from stepsight.capture.torch.other_threads import naming_profiler_threads
 from stepsight.capture.torch.state import before_other_profilers, force_stop, let_forked_children_exit, mute_inherited
 from stepsight.errors import StepsightError
+from stepsight.system import main_thread, versions
+from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import attempt_quietly
 
 TRACE_FILE = "capture.pt.trace.json"
-SITES_KEY = "stepsightSites"
+_MARK_LABELS = markers.LABEL_PREFIX + markers.MARK_PREFIX
 LATE_CUDA = "CUDA started inside the window, too late to be traced: raise skip."
 
 
@@ -36,6 +41,16 @@ def check_written(trace: Path) -> None:
     raise StepsightError(f"torch could not write {trace}. Is the disk full?")
 
 
+def new_profile(*, on_gpu: bool, record_shapes: bool) -> Any:
+    """The profiler that `torch.profiler.profile` wraps. That one would import torch's compiler, which takes seconds."""
+    import torch
+
+    gpu_option: dict[str, Any] = {}
+    if on_gpu:
+        gpu_option = {"use_cuda": True} if versions.numbers(torch.__version__) < [2, 4] else {"use_device": "cuda"}
+    return torch.autograd.profiler.profile(use_kineto=True, record_shapes=record_shapes, **gpu_option)
+
+
 @contextmanager
 def _without_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
@@ -46,49 +61,83 @@ def _without_warnings() -> Iterator[None]:
 class TorchBackend(Backend):
     """Records the thread that starts it, which must also be the one to stop it.
 
+    One profiler runs for the whole window. Outside the detail its operators are switched off, which leaves CUDA's
+    activity and stepsight's ranges.
+
     `give_way` is called when the job starts a torch profiler of its own, and must close the window at once.
     """
 
-    def __init__(self, give_way: Callable[[], None]) -> None:
+    has_detail = True
+
+    def __init__(self, give_way: Callable[[], None], max_memory_gb: float | None) -> None:
         import torch
 
         self._torch = torch
         self._give_way = give_way
+        self._thread = threading.current_thread()
+        self._budget = StepBudget(max_memory_gb)
         self._gpu = next(iter(device.in_use()), None)
-        kinds = torch.profiler.ProfilerActivity
-        self._activities = [kinds.CPU] if self._gpu is None else [kinds.CPU, kinds.CUDA]
         self._open: dict[int, Any] = {}
-        self._paused = False
+        self._paused = self._was_cut = False
+        self._samples: list[tuple[int, str]] = []
+        self._switch = OperatorSwitch(self._budget, lambda line: self._samples.append((time.perf_counter_ns(), line)))
         self._unhook: Callable[[], None] = lambda: None
+
+    @property
+    def full(self) -> bool:
+        return self._budget.is_spent
 
     def start(self, folder: Path) -> None:
         self._file = folder / TRACE_FILE
-        on_gpu = self._gpu is not None
         let_forked_children_exit()
         with ExitStack() as undo:
+            undo.callback(self._switch.restore)
             undo.callback(force_stop)
             with _without_warnings(), device.on_job_gpu(), naming_profiler_threads():
-                self._profile = self._torch.profiler.profile(activities=self._activities, record_shapes=on_gpu)
-                self._profile.start()
+                self._profile = new_profile(on_gpu=self._gpu is not None, record_shapes=True)
+                self._profile.__enter__()
             undo.callback(self._stop_profiler)
             undo.callback(self._end_open_ranges)
             undo.callback(self.set_paused, False)
+            self._switch.turn_off()
             self._warm_up()
             ranges.recorder = self._begin
             undo.callback(setattr, ranges, "recorder", None)
+            ranges.mark(markers.CLOCK)
+            self._clock_origin = time.perf_counter_ns()
+            undo.callback(self._add_metadata)
             self._unhook = before_other_profilers(self._give_way)
             undo.callback(self._unhook)
-            if on_gpu:
-                with suppress(RuntimeError):  # No thread can be started.
-                    undo.callback(self._add_call_sites, CallSites(lambda: ranges.mark(markers.CLOCK)))
+            self._budget.count_kernels(True)
+            self._budget.watch(self._cut)
+            undo.callback(self._budget.stop)
             self._running = undo.pop_all()
 
     def set_paused(self, paused: bool) -> None:
-        if paused != self._paused and hasattr(self._profile, "toggle_collection_dynamic"):
-            self._profile.toggle_collection_dynamic(not paused, self._activities)
-            self._paused = paused
+        if paused == self._paused:
+            return
+        self._paused = paused
+        if self._gpu is not None and hasattr(self._profile, "toggle_collection_dynamic"):
+            kinds = self._torch.profiler.ProfilerActivity
+            self._profile.toggle_collection_dynamic(not paused, [kinds.CPU, kinds.CUDA])
             if not paused:
                 self._warm_up()
+        self._budget.count_kernels(not paused)
+
+    def end_timed_step(self) -> bool:
+        self._budget.end_timed_step()
+        return self._budget.has_room_for_a_step()
+
+    def prepare_detail(self) -> str | None:
+        if self._gpu is not None and has_used_transforms() and not self._budget.has_room_for_all_tensors():
+            return "torch would keep the tensors of vmap and jvp alive, and the GPU may have no room for them"
+        return self._switch.why_unsafe()
+
+    def set_detail(self, on: bool) -> None:
+        if on:
+            self._switch.turn_on()
+        else:
+            self._switch.turn_off()
 
     def stop(self) -> Recorded:
         try:
@@ -96,8 +145,8 @@ class TorchBackend(Backend):
             with _without_warnings():
                 self._profile.export_chrome_trace(str(self._file))
         finally:
-            # The profile refers to itself, so its events would wait for the garbage collector and then stall some step.
-            self._profile.profiler = None
+            del self._profile  # Or its events could wait for the garbage collector, and then stall some step.
+            release_freed_memory()
         check_written(self._file)
         if self._gpu is None:
             return Recorded(self._file, [LATE_CUDA] if device.in_use() else [])
@@ -108,14 +157,33 @@ class TorchBackend(Backend):
 
     def leave_to_parent(self) -> None:
         self._unhook()
+        main_thread.cancel()
         mute_inherited(traces_gpu=self._gpu is not None, before_stop=self._end_open_ranges)
+
+    def _cut(self) -> None:
+        """Called on the budget's thread."""
+        self._switch.interrupt()
+        if self._gpu is not None and not self._was_cut:
+            self._was_cut = True
+            cupti.stop_tracing(self._torch.version.cuda or "")
 
     def _stop_profiler(self) -> None:
         with _without_warnings(), device.on_job_gpu(), cupti.finishing_teardown():
-            self._profile.stop()
+            self._profile.__exit__(None, None, None)
 
-    def _add_call_sites(self, sites: CallSites) -> None:
-        self._profile.add_metadata_json(SITES_KEY, json.dumps(sites.stop()))
+    def _add_metadata(self) -> None:
+        """The lines go in as `readers.torch_context.Sites`."""
+        numbers = {line: number for number, line in enumerate(dict.fromkeys(line for _, line in self._samples))}
+        sites = {
+            "lines": list(numbers),
+            "times": [at - self._clock_origin for at, _ in self._samples],
+            "at": [numbers[line] for _, line in self._samples],
+        }
+        metadata: dict[str, object] = {markers.SITES_KEY: sites, markers.LIGHT_KEY: True}
+        if device.world_size() > 1:  # Other tools look for the rank here.
+            metadata["distributedInfo"] = {"rank": device.global_rank(), "world_size": device.world_size()}
+        for key, value in metadata.items():
+            self._torch.autograd._add_metadata_json(key, json.dumps(value))
 
     def _end_open_ranges(self) -> None:
         """A range that outlived this profiler would write into freed memory if it closed under the next one."""
@@ -128,8 +196,14 @@ class TorchBackend(Backend):
             device.synchronize()
 
     def _begin(self, label: str) -> ranges.Closer:
+        """torch takes a range for an operator, so operators are switched on while it opens."""
+        is_wanted = not (self._paused or self.full) or label.startswith(_MARK_LABELS)
+        if not is_wanted or threading.current_thread() is not self._thread:
+            return lambda: None
+        self._budget.count_range()
         function = self._torch.profiler.record_function(label)
-        function.__enter__()
+        with self._switch.briefly_on():
+            function.__enter__()
         self._open[id(function)] = function
         return lambda: self._end(id(function))
 

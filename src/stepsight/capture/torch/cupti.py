@@ -1,4 +1,4 @@
-"""Detaching CUPTI, CUDA's tracing library, once torch's profiler has stopped.
+"""Stopping CUPTI, CUDA's tracing library, and detaching it once torch's profiler has stopped.
 
 torch leaves it attached, and it then slows every CUDA call for the rest of the job. Detaching frees what those calls
 use, so a thread that is inside one can crash the process. It is done only while no other thread can run.
@@ -29,6 +29,7 @@ _SAFE_WITH_GRAPHS = [12, 6]  # With an older CUDA, attaching again can crash eve
 _GRAPH_CALLS = (b'"cudaGraph', b'"cuGraph', b"StreamBeginCapture", b"StreamEndCapture")
 _MAX_NAMES = 5
 _FORCED_FLUSH = 1  # CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
+_TRACED_KINDS = (1, 2, 4, 5, 10, 39)  # Copies, memsets, driver calls, runtime calls, kernels, and links to operators.
 
 
 class Cupti:
@@ -52,7 +53,7 @@ def detach(cuda_version: str, trace: Path) -> str | None:
     if Cupti.saw_graphs or _holds_graphs(trace):
         Cupti.saw_graphs = True
         return "the job uses CUDA graphs"
-    if (library := _library(version[0])) is None:
+    if (library := _library(version[0], ctypes.PyDLL)) is None:
         return "this build of torch has its own copy of it"
     _check(library.cuptiActivityFlushAll(_FORCED_FLUSH))
     if threads := call_alone(lambda: _check(library.cuptiFinalize()), prepare=device.synchronize):
@@ -61,10 +62,20 @@ def detach(cuda_version: str, trace: Path) -> str | None:
     return None
 
 
-def _library(major_version: int) -> ctypes.PyDLL | None:
+def stop_tracing(cuda_version: str) -> None:
+    """Have CUPTI make no more records. Any thread may call this, in the middle of a step.
+
+    torch's own way synchronizes the GPU, which there could break a graph's capture or wait for ever on a collective.
+    """
+    if (version := versions.numbers(cuda_version)) and (library := _library(version[0], ctypes.CDLL)):
+        for kind in _TRACED_KINDS:
+            library.cuptiActivityDisable(kind)
+
+
+def _library(major_version: int, kind: type[ctypes.CDLL]) -> ctypes.CDLL | None:
     """The copy that torch has loaded. Calls through a PyDLL keep the GIL."""
-    with suppress(OSError):
-        return ctypes.PyDLL(f"libcupti.so.{major_version}", os.RTLD_NOLOAD)
+    with suppress(OSError, AttributeError):
+        return kind(f"libcupti.so.{major_version}", os.RTLD_NOLOAD)
     return None
 
 

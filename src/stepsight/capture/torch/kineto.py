@@ -61,8 +61,6 @@ def stop_and_save(torch: Any, file: Path, on_throw: Callable[[], None]) -> bool:
         save(result, ctypes.byref(_String(text=path, size=len(path), capacity=(len(path), 0))))
         destroy(result)
         delete(result)
-    with suppress(AttributeError):  # glibc would keep the freed events' memory, which can be gigabytes.
-        library.malloc_trim(0)
     return True
 
 

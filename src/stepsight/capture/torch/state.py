@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from stepsight.capture.native_exit import skip_native_exit_handlers
@@ -39,15 +40,22 @@ def before_other_profilers(give_way: Callable[[], None]) -> Callable[[], None]:
     """Starting a second torch profiler raises in the job, so ours stops first. Returns what undoes this."""
     import torch
 
-    session = torch.autograd.profiler.profile
-    prepare = session._prepare_trace  # They all pass through here.
+    def patch(owner: type, name: str) -> None:
+        begin = getattr(owner, name)
 
-    def give_way_first(*args: Any, **kwargs: Any) -> Any:
-        give_way()
-        return prepare(*args, **kwargs)
+        def give_way_first(profiler: Any, *args: Any, **kwargs: Any) -> Any:
+            if profiler.enabled:
+                give_way()
+            return begin(profiler, *args, **kwargs)
 
-    session._prepare_trace = give_way_first
-    return lambda: setattr(session, "_prepare_trace", prepare)
+        setattr(owner, name, give_way_first)
+        undo.callback(setattr, owner, name, begin)
+
+    undo, profilers = ExitStack(), torch.autograd.profiler
+    patch(profilers.profile, "_prepare_trace")  # torch.profiler's pass through here too.
+    patch(profilers.emit_nvtx, "__enter__")
+    patch(profilers.emit_itt, "__enter__")
+    return undo.close
 
 
 def force_stop() -> None:

@@ -18,8 +18,9 @@ import msgspec
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.budget import ServerBudget
 from stepsight.capture.torch import cupti, kineto
-from stepsight.capture.torch.backend import LATE_CUDA, TRACE_FILE, check_written
+from stepsight.capture.torch.backend import LATE_CUDA, TRACE_FILE, check_written, new_profile
 from stepsight.capture.torch.state import (
     before_other_profilers,
     clear_running_flag,
@@ -28,6 +29,7 @@ from stepsight.capture.torch.state import (
     mute_inherited,
 )
 from stepsight.errors import StepsightError
+from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import attempt_quietly
 
 MAX_LOG_LINES = 500_000
@@ -44,10 +46,10 @@ class ThreadedTorchBackend(Backend):
     _thrown: ClassVar[bool] = False  # Whether torch has thrown a C++ exception, after which its state is unknown.
     why_cupti_stays = "a server's threads can call CUDA at any time"
 
-    def __init__(self, give_way: Callable[[], None]) -> None:
+    def __init__(self, give_way: Callable[[], None], max_memory_gb: float | None) -> None:
         import torch
 
-        self._torch, self._give_way = torch, give_way
+        self._torch, self._give_way, self._max_memory_gb = torch, give_way, max_memory_gb
         self._has_gpu = bool(device.in_use())
         self._stop = threading.Event()
         self._answers: queue.SimpleQueue[Exception | list[str]] = queue.SimpleQueue()
@@ -57,21 +59,20 @@ class ThreadedTorchBackend(Backend):
 
     @property
     def full(self) -> bool:
-        return len(self._lines) > MAX_LOG_LINES
+        return len(self._lines) > MAX_LOG_LINES or self._budget.is_spent()
 
     def start(self, folder: Path) -> None:
         if ThreadedTorchBackend._thrown:
             raise StepsightError("torch's profiler failed in an earlier window, and is not started again.")
         let_forked_children_exit()
         self._file = folder / TRACE_FILE
-        self._profile = self._torch.autograd.profiler.profile(
-            use_device="cuda" if self._has_gpu else None, use_kineto=True
-        )
+        self._profile = new_profile(on_gpu=self._has_gpu, record_shapes=False)
         self._prepare = self._profile._prepare_trace
         self._unhook = before_other_profilers(self._give_way)
         try:
             threading.Thread(target=self._record, name="stepsight-torch", daemon=True).start()
             self._answer()
+            self._budget = ServerBudget(self._max_memory_gb)
         except BaseException:
             self._stop.set()
             self._unhook()
@@ -117,6 +118,7 @@ class ThreadedTorchBackend(Backend):
                 self._lines = []
                 clear_running_flag()
                 released = kineto.stop_and_save(self._torch, self._file, self._on_throw)
+            release_freed_memory()
             self._answers.put([] if released else [HELD_THE_GIL])
         except Exception as error:
             with attempt_quietly("stop torch's profiler"):

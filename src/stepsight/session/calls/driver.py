@@ -13,6 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 from stepsight.capture import device, ranges
+from stepsight.capture.budget import SPENT
 from stepsight.config.settings import Settings
 from stepsight.report.summary import Summary
 from stepsight.session.calls.call import CallRegistry
@@ -249,7 +250,7 @@ class CallDriver:
         if isinstance(window := session.window, CallWindow):
             limit_s = self._settings.time_limit_s + window.backend.stall_s
             if window.is_complete() or window.backend.full:
-                self._close_window("the capture was full")
+                self._close_window(SPENT)
             elif time.monotonic() - window.opened_at > limit_s:
                 self._close_at_time_limit(f"the time limit of {limit_s:g} s passed")
         if session.window is None and self._wants_window(self._reached):

@@ -1,0 +1,80 @@
+"""Switching the recording of torch's operators on and off, under a profiler that is running."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from stepsight.capture.budget import SPENT, StepBudget
+from stepsight.capture.line_sampler import LineSampler
+from stepsight.system import main_thread
+
+
+class OperatorSwitch:
+    """Decides whether the running profiler sees this thread's operators. While it does, lines are sampled too.
+
+    torch keeps the switch for each thread, and autograd hands it on to the threads that run a backward pass.
+    """
+
+    def __init__(self, budget: StepBudget, on_line: Callable[[str], None]) -> None:
+        import torch
+
+        self._autograd, self._budget, self._on_line = torch.autograd, budget, on_line
+        self._on_main_thread = threading.current_thread() is threading.main_thread()
+        self._sampler: LineSampler | None = None  # While it is on.
+
+    def why_unsafe(self) -> str | None:
+        """The reason why a step's operators could take the window past its budget, if there is one."""
+        if not self._budget.has_room_for_a_step():
+            return SPENT
+        if not self._on_main_thread and not self._budget.has_room_for_all_operators():
+            return "they might not fit the window's budget, max_memory_gb, and only the main thread can be interrupted"
+        return None
+
+    def turn_on(self) -> None:
+        self._budget.count_operators(True)
+        self._sampler = LineSampler(self._on_line)
+        self._set(True)
+
+    def turn_off(self) -> None:
+        self._set(False)
+        sampler, self._sampler = self._sampler, None
+        if sampler is not None:
+            sampler.stop()
+            self._budget.count_operators(False)
+
+    @contextmanager
+    def briefly_on(self) -> Iterator[None]:
+        self._autograd._enable_record_function(True)
+        try:
+            yield
+        finally:
+            self._autograd._enable_record_function(self._sampler is not None and not self._budget.is_spent)
+
+    def interrupt(self) -> None:
+        """Turn it off from another thread, in the middle of a step."""
+        if self._on_main_thread:
+            # Not a Python function, which torch.compile could take for a part of the model.
+            main_thread.call_soon(partial(self._autograd._enable_record_function, False))
+
+    def restore(self) -> None:
+        """Leave the switch as torch has it by default, so that the job's own profilers see operators."""
+        try:
+            self.turn_off()
+        finally:
+            main_thread.cancel()
+            self._autograd._enable_record_function(True)
+
+    def _set(self, on: bool) -> None:
+        self._autograd._enable_record_function(on)
+        self._autograd.profiler._is_profiler_enabled = on  # Compiled code labels its kernels only if this is set.
+
+
+def has_used_transforms() -> bool:
+    """Whether the job has called `vmap` or `jvp`. torch loads decompositions for each at its first use."""
+    homes = (sys.modules.get(f"torch._functorch.{name}") for name in ("vmap", "predispatch"))
+    has_used_vmap = any(getattr(home, "DECOMPOSITIONS_LOADED", False) for home in homes)
+    return has_used_vmap or "torch._decomp.decompositions_for_jvp" in sys.modules

@@ -1,0 +1,91 @@
+"""One window of a loop: its timed steps, and then its detail."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from stepsight import markers
+from stepsight.capture import ranges
+from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.budget import SPENT
+from stepsight.session.detail import Detail
+from stepsight.session.window import Window
+from stepsight.system.messages import attempt_quietly
+
+_NO_DETAIL = "Operators, shapes and lines were not recorded: {}."
+_PART_OF_DETAIL = "Operators, shapes and lines were recorded for only a part of a step: {}."
+
+
+class StepWindow(Window):
+    """A window whose steps come one after another. `steps` are the timed ones.
+
+    Its driver tells it of each step, and closes it once `why_over` is set.
+
+    Attributes:
+        why_over: Why it needs no more steps, or None while it does.
+    """
+
+    def __init__(self, backend: Backend, steps: range, out_dir: Path, facts: Mapping[str, object]) -> None:
+        self.why_over: str | None = None
+        self._detail = Detail(backend)
+        super().__init__(backend, steps, out_dir, facts)
+        ranges.listener = self._detail.on_range
+
+    @property
+    def awaits_detail(self) -> bool:
+        return self._detail.is_due
+
+    @property
+    def lost_its_step(self) -> bool:
+        """Whether the budget stopped the recording inside this timed step."""
+        return self.backend.full and not self.awaits_detail
+
+    def begin_step(self) -> None:
+        self.resume()
+        if self.awaits_detail:
+            self._detail.begin_step()
+
+    def end_step(self, number: int) -> None:
+        """Call once the step's range has closed."""
+        if self.awaits_detail:
+            self._detail.end_step(is_whole=True)
+            if self.backend.full:
+                if self._detail.steps == 1:
+                    self.notes.append(_PART_OF_DETAIL.format(SPENT))
+                self.why_over = SPENT
+            elif self._detail.is_complete:
+                self.why_over = "it was complete"
+            return
+        self.whole_steps += 1
+        has_room = self.backend.end_timed_step()
+        if number + 1 < self.steps.stop:
+            self.why_over = None if has_room else SPENT
+        elif not self.backend.has_detail:
+            self.why_over = "a step was cut short"
+        else:
+            self._mark_end()
+            self.why_over = self.backend.prepare_detail()
+            self._detail.is_due = self.why_over is None
+
+    def abandon_step(self, *, ran: bool) -> None:
+        """Call before the range closes of a step that was cut short (`ran`), or that found no batch."""
+        if self.awaits_detail:
+            self._detail.end_step(is_whole=False)
+            return
+        if ran:
+            self.cut_steps += 1
+        if self.backend.full:
+            ranges.mark(markers.SPENT)
+            self.why_over = SPENT
+
+    def close(self, why: str) -> Recorded | None:
+        if self.backend.has_detail and not self._detail.steps:
+            self.notes.append(_NO_DETAIL.format(why))
+        return super().close(why)
+
+    def _stop(self) -> Recorded | None:
+        ranges.listener = None
+        with attempt_quietly("end the window's detail"):
+            self._detail.stop_recording()
+        return super()._stop()
