@@ -12,8 +12,8 @@ from stepsight.capture.external import tool_attached
 from stepsight.capture.files import remove_if_empty, writing_to
 from stepsight.config.launch import Launch
 from stepsight.config.ranks import RankChoice
+from stepsight.session.loop_window import LoopWindow
 from stepsight.session.shared_folder import find_shared_folder
-from stepsight.session.step_window import StepWindow
 from stepsight.summary.rank_folders import rank_folder
 from stepsight.system.messages import Warner
 
@@ -82,7 +82,7 @@ class NullBackend(Backend):
         pass
 
 
-class RankWindow(StepWindow):
+class RankWindow(LoopWindow):
     """One rank's part of a window that several record. It has no shared folder under the user's own profiler."""
 
     def __init__(

@@ -9,9 +9,9 @@ from typing import cast
 
 from stepsight.capture import device
 from stepsight.session.baseline import Baseline
+from stepsight.session.loop_window import LoopWindow
 from stepsight.session.ranks import NullBackend, Ranks, RankWindow
 from stepsight.session.session import Session
-from stepsight.session.step_window import StepWindow
 from stepsight.session.window import ANOTHER_WINDOW, Window
 
 
@@ -40,9 +40,9 @@ class StepWindows:
         self.unscheduled = range(0)
 
     @property
-    def window(self) -> StepWindow | None:
+    def window(self) -> LoopWindow | None:
         """The open window."""
-        return cast("StepWindow | None", self._session.window)
+        return cast("LoopWindow | None", self._session.window)
 
     def follow_schedule(self, number: int, global_step: int) -> None:
         """At the start of a step, close, resume or open a window, or else time the step for the baseline."""
@@ -107,11 +107,11 @@ class StepWindows:
         is_new = baseline.update(cpu_clock_ms)
         facts = {"stage": self._stage, "global_step": global_step, **baseline.facts, **ranks.facts}
 
-        def start() -> StepWindow:
+        def start() -> LoopWindow:
             remaining = range(number, steps.stop)
             if ranks.merges and not trigger:
                 return RankWindow(backend, remaining, session.out_dir, facts, ranks, scheduled_start=steps.start)
-            return StepWindow(backend, remaining, session.out_dir, facts)
+            return LoopWindow(backend, remaining, session.out_dir, facts)
 
         if cpu_clock_ms:
             trigger = f"{trigger} Its baseline is from the host's clock."

@@ -17,7 +17,7 @@ _NO_DETAIL = "Operators, shapes and lines were not recorded: {}."
 _PART_OF_DETAIL = "Operators, shapes and lines were recorded for only a part of a step: {}."
 
 
-class StepWindow(Window):
+class LoopWindow(Window):
     """A window whose steps come one after another. `steps` are the timed ones.
 
     Its driver tells it of each step, and closes it once `why_over` is set.
