@@ -90,6 +90,11 @@ def windows(folder="stepsight-out"):
     return sorted(found, key=lambda summary: summary["steps"]["first"])
 
 
+def headline_step_ms(summary):
+    """What a tracker gets as `step_ms`, from a summary's JSON."""
+    return summary["steps"]["baseline_ms"] or summary["steps"]["mean_ms"]
+
+
 def spans(folder="stepsight-out"):
     """The first step and the number of steps of each window."""
     return [(summary["steps"]["first"], summary["steps"]["count"]) for summary in windows(folder)]

@@ -16,6 +16,7 @@ from support import (
     OfflineRun,
     executable,
     files_holding,
+    headline_step_ms,
     query,
     run,
     script,
@@ -75,7 +76,7 @@ def test_two_windows_reach_wandb_and_a_secret_reaches_no_file(nsys, token):
         assert list(summary["phases"]) == ["data", "to_device", "forward", "backward", "optimizer"]
     logged = OfflineRun()
     assert [(row["trainer/global_step"], row["stepsight/step_ms"]) for row in logged.rows("stepsight/step_ms")] == [
-        (summary["steps"]["first"], summary["steps"]["mean_ms"]) for summary in windows()
+        (summary["steps"]["first"], headline_step_ms(summary)) for summary in windows()
     ]
     assert [row["trainer/global_step"] for row in logged.rows("train_loss")] == list(range(12))
     assert logged.uploaded() == [["capture.nsys-rep", "report.html", "summary.json"]] * 2

@@ -16,7 +16,7 @@ import pytorch_lightning
 import torch
 from jobs.tiny import loader, model_class, trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
-from support import JOBS, PYTHON, OfflineRun, phases_by_step, run, spans, windows
+from support import JOBS, PYTHON, OfflineRun, headline_step_ms, phases_by_step, run, spans, windows
 
 from stepsight.lightning import StepsightCallback
 
@@ -288,7 +288,7 @@ def test_other_loggers_get_the_scalars_and_a_test_keeps_apart_from_its_fit():
         rows = list(csv.DictReader(file))
     fit, test = sorted(windows(), key=lambda summary: summary["steps"]["stage"])
     for key, summary, step in (("stepsight/step_ms", fit, "2"), ("stepsight/test/step_ms", test, "6")):
-        assert [(row["step"], float(row[key])) for row in rows if row[key]] == [(step, summary["steps"]["mean_ms"])]
+        assert [(row["step"], float(row[key])) for row in rows if row[key]] == [(step, headline_step_ms(summary))]
     assert [row["step"] for row in rows if row["train_loss"]] == list("012345")
 
 

@@ -188,6 +188,15 @@ def test_a_job_serves_its_counters_and_window_on_the_next_free_loopback_port(liv
     assert not {"stepsight_window_gpu_busy_ratio", "stepsight_live_tensor_estimated_flops"} & set(found)
 
 
+def test_the_endpoint_gives_the_unprofiled_job():
+    endpoint = Endpoint("127.0.0.1", 0, rank=0)
+    endpoint.summary = stepsight.summarize(DATA / "resnet50.tuned.pt.trace.json.xz")
+    found = scrape(endpoint.port)
+    endpoint.close()
+    expected = {"is_unprofiled": 1, "step_seconds": 0.022, "profiled_step_seconds": 0.0342, "gpu_busy_ratio": 0.953}
+    assert {name: found[f"stepsight_window_{name}"].value for name in expected} == pytest.approx(expected, rel=0.01)
+
+
 def test_the_endpoint_gives_a_real_window_and_drops_a_stale_reading():
     endpoint = Endpoint("127.0.0.1", 0, rank=3)
     endpoint.summary = summary = stepsight.summarize(DATA / "gpt-pageable.sqlite.xz")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from distributed import JOB, check_straggler, recorded, torchrun
-from support import PYTHON, STEPSIGHT, run, script, spans, wait_for, windows
+from support import PYTHON, STEPSIGHT, headline_step_ms, run, script, spans, wait_for, windows
 
 import stepsight
 from stepsight import StepsightError
@@ -60,7 +60,7 @@ def test_lightning_logs_one_merged_view(strategy, tool, slow, nsys):
     assert len(list(Path(case).glob(f"*/{summary['source']['file']}"))) == 1
     (log,) = Path("logs").rglob("metrics.csv")
     logged = [float(row["stepsight/step_ms"]) for row in csv.DictReader(log.read_text().splitlines())]
-    assert logged == [pytest.approx(summary["steps"]["mean_ms"])]
+    assert logged == [pytest.approx(headline_step_ms(summary))]
 
 
 def test_a_rank_that_is_killed_is_named_while_torchrun_ends_the_job():

@@ -106,6 +106,14 @@ def test_the_timeline_zooms_and_pans_by_button_key_and_mouse(browser, real):
         assert shown.inner_text() == "450 µs shown"
 
 
+def test_the_profilers_overhead_has_its_share_of_the_bar(browser):
+    summary = summarize(DATA / "resnet50.tuned.pt.trace.json.xz")
+    with opened(browser, summary.to_html()) as page:
+        bar, overhead = (page.locator(each).bounding_box()["width"] for each in (".split", ".split .profiler"))
+        assert overhead / bar == pytest.approx(1 - 22.0 / 34.19, abs=0.01)
+        assert page.locator("tfoot td:first-child").first.inner_text() == "outside any phase"
+
+
 def test_markup_in_names_stays_text(browser):
     summary = analyse(own("step", 0, 2, 0), own(MARKUP, 0, 2), kernel(0, 0, 2, MARKUP))
     row = summary.kernel_rows[0]

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from exporter import FIGURES
-from support import PYTHON, ROOT, run, script, windows
+from support import PYTHON, ROOT, headline_step_ms, run, script, windows
 
 JOB = """
     import time, stepsight
@@ -30,6 +30,6 @@ def test_one_file_and_one_line_give_a_tracker_that_gets_windows_and_live_reading
     rows = [json.loads(row) for row in Path("stepsight-out/figures.jsonl").read_text().splitlines()]
     (summary,) = windows()
     logged = [(row["step"], row["stepsight/step_ms"]) for row in rows if "stepsight/step_ms" in row]
-    assert logged == [(10, summary["steps"]["mean_ms"])]
+    assert logged == [(10, headline_step_ms(summary))]
     last = [row for row in rows if "stepsight/live/seconds" in row][-1]
     assert (last["step"], last["stepsight/live/tensor_active_pct"]) == (29, FIGURES["tensor_active_pct"])

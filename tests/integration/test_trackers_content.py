@@ -163,7 +163,7 @@ def test_the_users_names_stay_text(experiment, fp32):
     wandb, mlflow, board = to_all(experiment, "window")
     assert wandb.table(wandb.history[0], "stepsight/kernels")[0]["name"] == name
     assert mlflow.table("stepsight/kernels.json")[0]["name"] == name
-    assert len([key for key in mlflow.metrics if key.endswith("_host_ms")]) == 3
+    assert len([key for key in mlflow.metrics if key.endswith("_host_ms") and "outside_any" not in key]) == 3
     assert cells(board.shown("stepsight/kernels"))[1][0] == name
     assert not re.search("<(img|a|em|h1)", board.shown("stepsight/report"))
 

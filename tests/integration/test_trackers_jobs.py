@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from exporter import FIGURES
 from stores import Board, mlflow_server
-from support import JOBS, PYTHON, ROOT, STEPSIGHT, OfflineRun, run, script, windows
+from support import JOBS, PYTHON, ROOT, STEPSIGHT, OfflineRun, headline_step_ms, run, script, windows
 
 STEP_MS = "stepsight/step_ms"
 
@@ -20,7 +20,7 @@ def job(text, *launcher, **options):
 
 
 def step_times():
-    return [(each["steps"]["first"], pytest.approx(each["steps"]["mean_ms"])) for each in windows()]
+    return [(each["steps"]["first"], pytest.approx(headline_step_ms(each))) for each in windows()]
 
 
 def steps(series):
@@ -44,7 +44,7 @@ def test_a_trainers_loggers_all_get_each_window_and_keep_their_rows(experiment, 
         trainer.test(model, tiny.loader(5))
     """)
     fit = [each for each in windows() if each["steps"]["stage"] == "fit"]
-    expected = [(step, pytest.approx(each["steps"]["mean_ms"])) for step, each in zip((2, 8), fit, strict=True)]
+    expected = [(step, pytest.approx(headline_step_ms(each))) for step, each in zip((2, 8), fit, strict=True)]
     (logged,), board = experiment.runs(), only_board("lightning_logs/*")
     for store in (logged, board):
         assert store.series(STEP_MS) == expected

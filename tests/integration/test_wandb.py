@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, run, script, wait_for, windows
+from support import DATA, JOBS, PYTHON, STEPSIGHT, OfflineRun, headline_step_ms, run, script, wait_for, windows
 from wandb_server import WandbServer
 
 import stepsight
@@ -27,7 +27,7 @@ def plain_loop(body, after="run.finish()"):
     run(PYTHON, script(job))
     logged = OfflineRun()
     ours = logged.rows("stepsight/step_ms")
-    assert [row["stepsight/step_ms"] for row in ours] == [summary["steps"]["mean_ms"] for summary in windows()]
+    assert [row["stepsight/step_ms"] for row in ours] == [headline_step_ms(summary) for summary in windows()]
     assert len(ours) == 6
     return logged
 

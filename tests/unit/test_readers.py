@@ -135,7 +135,7 @@ def test_a_stored_summary_opens_whole():
     assert opened["gpu"].pop("compute_capability") is None
     assert set(opened.pop("unprofiled").values()) == {None}
     assert opened == dict.fromkeys(
-        ("ncu", "serving", "findings", "breakdown", "ranks", "spread", "timeline")
+        ("ncu", "serving", "findings", "breakdown", "ranks", "spread", "timeline", "phase_totals")
     ) | written | {"kernels": [unmeasured | kernel for kernel in written["kernels"]]}
     Path("reordered.json").write_text(json.dumps(dict(reversed(json.loads(stored.read_text()).items()))))
     assert summarize("reordered.json") == Summary.load(stored)

@@ -13,7 +13,7 @@ from stepsight.summary.ranks import Rank, Ranks
 @pytest.mark.parametrize(
     ("findings", "busy_ms", "words"),
     [
-        ([SLOW, OPAQUE], 7, "The GPU waits for data: a fix could win back about 3.00 ms per step, 30% of the step."),
+        ([SLOW, OPAQUE], 7, "for data: a fix could win back about 3.00 ms per step, 30% of the profiled step."),
         ([], 10, "looks healthy: the GPU is busy 100%"),
         ([], 2, "busy only 20%"),
         ([OPAQUE], 10, "not known to be healthy"),

@@ -13,7 +13,7 @@ from stepsight.analysis.findings import QUIET_BELOW_PCT, findings_of
 from stepsight.analysis.findings.losses import find_losses
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.kernels import kernel_rows
-from stepsight.analysis.phases import phase_figures
+from stepsight.analysis.phases import phase_figures, phase_totals
 from stepsight.analysis.serving import serving_figures
 from stepsight.analysis.spread import spread_of
 from stepsight.analysis.step_figures import add_unprofiled
@@ -44,9 +44,11 @@ def analyse_with_scope(
     )
     if scope.calls is None:
         summary.phases = phase_figures(scope, has_gpu, notes)
+        summary.phase_totals = phase_totals(scope, list(summary.phases), has_gpu)
     else:
-        summary.phases, per_call = call_phase_figures(scope, scope.calls, has_gpu, notes)
+        summary.phases, per_call, totals = call_phase_figures(scope, scope.calls, has_gpu, notes)
         summary.serving = serving_figures(scope, scope.calls, per_call, has_gpu, notes)
+        summary.serving.phase_totals = totals
     if not has_gpu:
         notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
         return summary, scope

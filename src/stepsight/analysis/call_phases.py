@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from stepsight.analysis.calls import Calls, open_at
-from stepsight.analysis.intervals import contains, covering, length, union
+from stepsight.analysis.intervals import Intervals, contains, covering, elapsed, union
 from stepsight.analysis.phases import phase_names
 from stepsight.analysis.steps import Scope
-from stepsight.analysis.units import ms
+from stepsight.analysis.units import duration, ms
 from stepsight.readers.tables import UNKNOWN
-from stepsight.summary.figures import Phase
+from stepsight.summary.figures import Phase, PhaseTotals
 
 
 class _IntervalsByKey:
@@ -33,10 +35,18 @@ class _IntervalsByKey:
         return pd.DataFrame(self._set % self._width + self._start, columns=["start", "end"])
 
 
+class _Measured(NamedTuple):
+    """When some ranges were open, and the GPU work that they launched."""
+
+    call_spans: pd.DataFrame
+    shared_spans: pd.DataFrame  # Of ranges that belong to no one call.
+    share: NDArray[np.float64]  # For each launch, the part that falls to the window's calls inside these ranges.
+
+
 def call_phase_figures(
     scope: Scope, calls: Calls, has_gpu: bool, notes: list[str]
-) -> tuple[dict[str, Phase], dict[str, Phase]]:
-    """The totals over the window, and the figures per call."""
+) -> tuple[dict[str, Phase], dict[str, Phase], PhaseTotals | None]:
+    """The phases over the window, the same per call, and what they leave out of a call."""
     start, end = map(int, scope.window[0])
     ranges = scope.counted.ranges[scope.counted.ranges["process"] == calls.process]
     ranges = ranges.assign(call=calls.owners(ranges))
@@ -58,22 +68,44 @@ def call_phase_figures(
     elsewhere = shared & ~work["thread"].isin(shared_ranges["thread"]).to_numpy()
     unplaced = elsewhere & ~contains(covering(shared_ranges), launched)
     open_calls = np.maximum(open_at(calls.every, launched), 1)
+    count = len(calls.counted)
 
-    totals, per_call, groups = {}, {}, ranges.groupby("name")
-    for name in phase_names(ranges, notes):
-        own = groups.get_group(name)
+    def measure(own: pd.DataFrame) -> _Measured:
         by_call = _IntervalsByKey(own[own["call"] != UNKNOWN], "call", start, end)
         by_thread = _IntervalsByKey(own[own["call"] == UNKNOWN], "thread", start, end)
         call_spans, shared_spans = by_call.spans(), by_thread.spans()
         inside = by_call.contain(work["call"], launched) | (shared & by_thread.contain(work["thread"], launched))
         inside |= elsewhere & contains(covering(shared_spans), launched)
         share = np.where(unplaced, open_at(call_spans, launched) / open_calls, np.where(inside, work["share"], 0))
-        host = length(call_spans.to_numpy())
+        return _Measured(call_spans, shared_spans, share)
+
+    totals, per_call, groups = {}, {}, ranges.groupby("name")
+    for name in phase_names(ranges, notes):
+        call_spans, shared_spans, share = measure(groups.get_group(name))
+        host = duration(call_spans)
         shared_host, calls_host = _shared_host_time(shared_spans, calls)
         if host + shared_host:
             totals[name] = _phase(host + shared_host, np.where(share > 0, time, 0), is_copy, has_gpu, count=1)
-            per_call[name] = _phase(host + calls_host, time * share, is_copy, has_gpu, count=len(calls.counted))
-    return totals, per_call
+            per_call[name] = _phase(host + calls_host, time * share, is_copy, has_gpu, count)
+    if not totals:
+        return totals, per_call, None
+
+    call_spans, shared_spans, share = measure(ranges[ranges["name"].isin(totals)])
+    in_shared, whole_share = covering(shared_spans), work["share"].to_numpy()
+    outside = max(_time_outside(calls.counted, in_shared) - _time_outside(call_spans, in_shared), 0)
+    charged = duration(call_spans) + _shared_host_time(shared_spans, calls)[1]
+    left_out = PhaseTotals(
+        outside=_phase(outside, time * np.maximum(whole_share - share, 0), is_copy, has_gpu, count),
+        waiting_ms=ms(max(duration(calls.counted) - outside - charged, 0) / count),
+        total=_phase(duration(calls.counted), time * whole_share, is_copy, has_gpu, count),
+    )
+    return totals, per_call, left_out
+
+
+def _time_outside(spans: pd.DataFrame, intervals: Intervals) -> int:
+    """The spans' summed time outside some intervals. The spans can overlap each other."""
+    inside = elapsed(intervals, spans["end"].to_numpy()) - elapsed(intervals, spans["start"].to_numpy())
+    return duration(spans) - int(inside.sum())
 
 
 def _shared_host_time(spans: pd.DataFrame, calls: Calls) -> tuple[float, float]:

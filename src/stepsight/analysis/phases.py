@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import pandas as pd
 
-from stepsight.analysis.intervals import covering, intersect, length
+from stepsight.analysis.intervals import Intervals, covering, intersect, length, subtract
 from stepsight.analysis.steps import Scope, launched_in
 from stepsight.analysis.units import duration, ms
 from stepsight.markers import PHASES
-from stepsight.summary.figures import Phase
+from stepsight.summary.figures import Phase, PhaseTotals
 
 MAX_PHASES = 200
 
@@ -29,19 +29,44 @@ def phase_figures(scope: Scope, has_gpu: bool, notes: list[str]) -> dict[str, Ph
     ranges = ranges[
         ranges["process"].isin(scope.host) & (ranges["end"] > first) & (ranges["start"] < scope.window[-1, 1])
     ]
-    columns = ["process", "launched", "start", "end"]
-    kernels = pd.concat([scope.counted.kernels[columns], scope.counted.graphs[columns]])
-    copies = scope.counted.copies[columns]
+    kernels, copies = _kernels_and_copies(scope)
     groups = ranges.groupby("name")
     phases = {}
     for name in phase_names(ranges, notes):
-        own = groups.get_group(name)
-        spans = {
-            process: intersect(covering(own[own["process"] == process]), scope.host[process])
-            for process in own["process"].unique()
-        }
+        spans = _spans(scope, groups.get_group(name))
         if any(map(len, spans.values())):
             host = sum(length(scope.in_host_window(process, each)) for process, each in spans.items())
             gpu_ms, copy_ms = (ms(duration(w[launched_in(w, spans)])) if has_gpu else None for w in (kernels, copies))
             phases[name] = Phase(host_ms=ms(host / len(spans)), gpu_ms=gpu_ms, copy_ms=copy_ms)
     return phases
+
+
+def phase_totals(scope: Scope, names: list[str], has_gpu: bool) -> PhaseTotals | None:
+    """The time that none of the named phases covers, and the whole of which they are parts."""
+    if not names:
+        return None
+    ranges = scope.counted.ranges
+    covered = _spans(scope, ranges[ranges["process"].isin(scope.host) & ranges["name"].isin(names)])
+    running = {process: scope.host_window.get(process, scope.window) for process in covered}
+    outside_ns = sum(length(subtract(running[process], covered[process])) for process in covered) / len(covered)
+    running_ns = sum(map(length, running.values())) / len(running)
+    total_ns = max(length(scope.window), running_ns)  # The host's first step can begin before the window does.
+    outside, total = Phase(ms(outside_ns), None, None), Phase(ms(total_ns), None, None)
+    if has_gpu:
+        work = _kernels_and_copies(scope)
+        outside.gpu_ms, outside.copy_ms = (ms(duration(rows[~launched_in(rows, covered)])) for rows in work)
+        total.gpu_ms, total.copy_ms = (ms(duration(rows)) for rows in work)
+    return PhaseTotals(outside, waiting_ms=ms(total_ns - running_ns), total=total)
+
+
+def _kernels_and_copies(scope: Scope) -> tuple[pd.DataFrame, pd.DataFrame]:
+    counted, columns = scope.counted, ["process", "launched", "start", "end"]
+    return pd.concat([counted.kernels[columns], counted.graphs[columns]]), counted.copies[columns]
+
+
+def _spans(scope: Scope, ranges: pd.DataFrame) -> dict[int, Intervals]:
+    """For each process that has any of the ranges, the part of its steps that they cover."""
+    return {
+        process: intersect(covering(ranges[ranges["process"] == process]), scope.host[process])
+        for process in ranges["process"].unique()
+    }

@@ -17,6 +17,7 @@ from prometheus_client.core import GaugeMetricFamily
 from stepsight.errors import StepsightError
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
+from stepsight.summary.headline import headline_figures, is_unprofiled
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import say
 
@@ -95,14 +96,18 @@ class Endpoint:
 
 
 def _window_figures(summary: Summary) -> list[tuple[str, float | None, float, str]]:
+    main = headline_figures(summary)
+    which = "unprofiled where stepsight_window_is_unprofiled is 1,"
     return [
         ("first_step", summary.steps.first, 1, "The first step"),
-        ("step_seconds", summary.steps.mean_ms, 1e-3, "The mean step time"),
+        ("is_unprofiled", int(is_unprofiled(summary)), 1, "Whether the profiler's overhead is left out of the figures"),
+        ("step_seconds", main.step_ms, 1e-3, f"The mean step time, {which}"),
+        ("profiled_step_seconds", summary.steps.mean_ms, 1e-3, "The mean step time with the profiler on"),
         ("baseline_step_seconds", summary.steps.baseline_ms, 1e-3, "The unprofiled step time recorded"),
-        ("gpu_busy_ratio", summary.gpu.busy_pct, 0.01, "The share of time with GPU work"),
+        ("gpu_busy_ratio", main.gpu_busy_pct, 0.01, f"The share of the step with GPU work, {which}"),
         ("tensor_kernel_time_ratio", summary.tensor.kernel_time_pct, 0.01, "Tensor-core kernels' share of kernel time"),
-        ("tensor_active_ratio", summary.tensor.active_pct, 0.01, "How busy the tensor pipes were"),
-        ("copy_overhead_ratio", summary.copies.overhead_pct, 0.01, "The share of time in copies that no kernel hid"),
+        ("tensor_active_ratio", main.tensor_active_pct, 0.01, f"How busy the tensor pipes were, {which}"),
+        ("copy_overhead_ratio", main.copy_overhead_pct, 0.01, f"The share in copies that no kernel hid, {which}"),
     ]
 
 

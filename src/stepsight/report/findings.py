@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from stepsight.summary import Summary
 from stepsight.summary.figures import Finding
-from stepsight.summary.formats import as_ms, clip, per_unit
+from stepsight.summary.formats import as_ms, clip, headline_span, per_unit
+from stepsight.summary.headline import headline_figures
 
 _BUSY_ENOUGH_PCT = 75  # Under this, a run with no findings is not called healthy.
 _MAX_TITLE = 200
@@ -30,7 +31,7 @@ def judge(summary: Summary) -> Verdict:
         return Verdict("unsure", f"{first}: no gain can be put on that, and the run is not known to be healthy.")
     if (doubt := _doubt(summary)) is not None:
         return Verdict("unsure", f"Nothing worth fixing was found{doubt}.")
-    busy = f"the GPU is busy {summary.gpu.busy_pct:.0f}% of the time"
+    busy = f"the GPU is busy {headline_figures(summary).gpu_busy_pct:.0f}% of {headline_span(summary)}"
     return Verdict("healthy", f"This run looks healthy: {busy}, and nothing worth fixing was found.")
 
 
@@ -46,13 +47,16 @@ def gain(summary: Summary, finding: Finding) -> str:
 def share(summary: Summary, finding: Finding) -> str:
     if not (finding.lost_ms > 0 and finding.lost_pct):
         return ""
+    lost_pct = finding.lost_pct
+    if step_ms := summary.unprofiled.step_ms:
+        lost_pct = 100 * (summary.per_step(finding.lost_ms) or 0) / step_ms
     if summary.window_ms is None:
         whole = "kernel time"
     elif summary.unit == "step":
-        whole = "the step"
+        whole = headline_span(summary)
     else:
         whole = "the time"
-    return f"{finding.lost_pct:.{0 if finding.lost_pct >= 1 else 1}f}% of {whole}"
+    return f"{lost_pct:.{0 if lost_pct >= 1 else 1}f}% of {whole}"
 
 
 def gain_and_share(summary: Summary, finding: Finding) -> str:
@@ -63,12 +67,12 @@ def _doubt(summary: Summary) -> str | None:
     """Why a run with no findings can't be called healthy."""
     if summary.window_ms is None:
         return " in what ncu measured, but it sees no idle time, copies or input stalls"
-    if summary.gpu.busy_pct is None:
+    if (busy_pct := headline_figures(summary).gpu_busy_pct) is None:
         return " in the host's times, but no GPU activity was recorded"
     if summary.ranks and summary.ranks.missing:
         return " on the ranks that reported, but some are missing"
-    if summary.gpu.busy_pct < _BUSY_ENOUGH_PCT:
-        return f", though the GPU is busy only {summary.gpu.busy_pct:.0f}% of the time"
+    if busy_pct < _BUSY_ENOUGH_PCT:
+        return f", though the GPU is busy only {busy_pct:.0f}% of {headline_span(summary)}"
     return None
 
 

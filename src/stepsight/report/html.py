@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepsight.report import counters, findings, tables, view
 from stepsight.report.kernel_table import kernel_table
+from stepsight.report.phases import phase_table
 from stepsight.report.timeline import picture
 from stepsight.summary import Summary, formats
 
@@ -55,6 +56,7 @@ def _render(summary: Summary, standalone: bool, limits: _Limits) -> str:
         shortened=standalone and limits != _LIMITS[0],
         timeline=picture(summary, limits.label) if limits.label else None,
         kernels=kernel_table(summary, limits.kernels),
+        phases=phase_table(summary, limits.rows),
     )
 
 

@@ -19,19 +19,8 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     more: int = 0  # Rows that were left out.
+    footer: Sequence[list[str]] = ()  # Rows that sum up the others, and are never folded away.
     bars: Sequence[Sequence[tuple[str, float]]] = ()  # For each row's first figures: a colour, and a percentage.
-
-
-def phases(summary: Summary, most: int) -> Table:
-    served = summary.serving
-    every = (served or summary).phases
-    times = {
-        name: [time if served else summary.per_step(time) for time in (phase.host_ms, phase.gpu_ms, phase.copy_ms)]
-        for name, phase in list(every.items())[:most]
-    }
-    rows = [[name, *map(as_ms, own)] for name, own in times.items()]
-    header = ["phases per call" if served else f"phases{per_unit(summary)}", "host", "kernels", "copies"]
-    return Table(header, rows, len(every) - len(rows), _bars(list(times.values()), ["range", "other", "copy"]))
 
 
 def copies(summary: Summary) -> Table:
@@ -98,8 +87,9 @@ def ranks(summary: Summary, most: int) -> Table:
     for row, own in zip(kept, times, strict=True):
         name = f"rank {row.rank} (straggler)" if row.rank == straggler else f"rank {row.rank}"
         rows.append([name, *map(as_ms, own), as_pct(row.gpu_busy_pct)])
-    header = [f"ranks{per_unit(summary)}", summary.unit or "duration", "work", "exposed comm.", "all comm.", "GPU busy"]
-    return Table(header, rows, len(every) - len(rows), _bars(times, ["range", "other", "communication"]))
+    title = f"ranks{per_unit(summary)}, as profiled"
+    header = [title, summary.unit or "duration", "work", "exposed comm.", "all comm.", "GPU busy"]
+    return Table(header, rows, len(every) - len(rows), bars=bars_of(times, ["range", "other", "communication"]))
 
 
 def missing_ranks(summary: Summary) -> str:
@@ -114,7 +104,9 @@ def _first(header: list[str], rows: list[list[str]], most: int) -> Table:
     return Table(header, rows[:most], len(rows[most:]))
 
 
-def _bars(times: list[list[float | None]], kinds: list[str]) -> list[list[tuple[str, float]]]:
+def bars_of(times: list[list[float | None]], kinds: list[str]) -> list[list[tuple[str, float]]]:
     """All on one scale."""
     longest = max((time or 0 for row in times for time in row[: len(kinds)]), default=0) or 1
-    return [[(kind, 100 * (time or 0) / longest) for kind, time in zip(kinds, row, strict=False)] for row in times]
+    return [
+        [(kind, 100 * max(time or 0, 0) / longest) for kind, time in zip(kinds, row, strict=False)] for row in times
+    ]

@@ -6,6 +6,7 @@ import textwrap
 from typing import NamedTuple
 
 from stepsight.report import findings, tables, view
+from stepsight.report.phases import phase_table
 from stepsight.summary import Summary
 from stepsight.summary.formats import clip, printable
 
@@ -51,7 +52,7 @@ def _lines(summary: Summary, detail: _Detail) -> list[str]:
         _headlines(summary),
         _table(tables.ranks(summary, detail.phases)) + _wrap(tables.missing_ranks(summary), "  ", "  "),
         _table(tables.handlers(summary, detail.phases)),
-        _table(tables.phases(summary, detail.phases)),
+        _table(phase_table(summary, detail.phases)),
         _table(tables.copies(summary)),
         _table(tables.kernels(summary, detail.kernels)),
         _table(tables.measured(summary, detail.kernels)),
@@ -79,7 +80,11 @@ def _headlines(summary: Summary) -> list[str]:
     for row in view.headlines(summary):
         head = f"  {row.label:<17}{row.value:>11}   "
         lines += _wrap(row.detail, head, " " * len(head)) or [head]
-    shares = [f"{part.pct:.0f}% {part.name}".replace(" ", _NO_BREAK) for part in view.parts(summary) if part.pct >= 0.5]
+    shares = [
+        f"{part.whole_pct}% {part.name}".replace(" ", _NO_BREAK) for part in view.parts(summary) if part.whole_pct
+    ]
+    if shares and (overhead := view.overhead_part(summary)) and overhead.whole_pct:
+        shares.append(f"and {overhead.whole_pct}% on top as {overhead.name}".replace(" ", _NO_BREAK))
     split = _wrap(", ".join(shares), f"  {'time on the GPU':<17}", " " * 19)
     return lines + [line.replace(_NO_BREAK, " ") for line in split]
 
@@ -90,7 +95,7 @@ def _table(table: tables.Table) -> list[str]:
     name, *figures = table.header
     if table.more:
         name += f" ({table.more} more not shown)"
-    rows = [[name, *figures], *table.rows]
+    rows = [[name, *figures], *table.rows, *table.footer]
     widths = [min(max(map(len, column)), _MAX_NAME) for column in zip(*rows, strict=True)]
     widths[0] = min(widths[0], max(WIDTH - 2 - sum(width + 3 for width in widths[1:]), _MIN_NAME))
     lines = []

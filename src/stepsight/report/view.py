@@ -8,7 +8,9 @@ from stepsight.markers import SERVING
 from stepsight.report import findings
 from stepsight.summary import Summary
 from stepsight.summary.figures import Percentiles, Serving
-from stepsight.summary.formats import as_count, as_ms, as_pct, as_size, per_unit, plural
+from stepsight.summary.formats import as_count, as_ms, as_pct, as_size, headline_span, per_unit, plural
+from stepsight.summary.headline import headline_figures, job_breakdown, profiler_overhead_ms
+from stepsight.summary.unprofiled import ACTIVITY_OF_KERNELS
 
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
 KINDS = {
@@ -18,6 +20,7 @@ KINDS = {
     "communication": "communication",
     "copy": "copies",
     "idle": "idle",
+    "profiler": "profiler overhead",
 }
 _TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute", "torch": "torch.profiler", "host": "the host's clock"}
 
@@ -37,6 +40,7 @@ class Part(NamedTuple):
     name: str
     time: str
     pct: float
+    whole_pct: int  # Rounded so that the parts add up to 100.
 
 
 def title(summary: Summary) -> str:
@@ -65,17 +69,15 @@ def verdict(summary: Summary) -> str:
 
 def headlines(summary: Summary) -> list[Headline]:
     steps, gpu, tensor, copies = summary.steps, summary.gpu, summary.tensor, summary.copies
+    main, span = headline_figures(summary), headline_span(summary)
     if summary.window_ms is None:
         rows = []
     elif summary.serving:
         rows = _serving_headlines(summary.serving)
     elif steps.count is None:
         rows = [Headline("duration", as_ms(summary.window_ms), "")]
-    elif steps.slowdown_pct is None:
-        rows = [Headline("step time", as_ms(steps.mean_ms), "")]
     else:
-        overhead = f"{steps.slowdown_pct:+.1f}% on the unprofiled {as_ms(steps.baseline_ms)}"
-        rows = [Headline("step time", as_ms(steps.mean_ms), overhead)]
+        rows = [Headline("step time", as_ms(main.step_ms), _step_detail(summary))]
     if gpu.kernel_count is None:
         return rows
     unit = per_unit(summary)
@@ -83,18 +85,18 @@ def headlines(summary: Summary) -> list[Headline]:
     unknown = "of kernel time"
     if tensor.unknown_time_pct is not None:
         unknown += f"; {as_pct(tensor.unknown_time_pct)} is unknown"
-    sampled = "no counters" if tensor.active_pct is None else "of the tensor pipes' peak, from counters"
-    exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} of copying with no kernel running"
+    exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} with no kernel running"
+    summed = f", summed over {len(gpu.devices)} GPUs" if len(gpu.devices) > 1 else ""
     tensor_rows = [
         Headline("tensor-core time", as_pct(tensor.kernel_time_pct), unknown),
-        Headline("tensor activity", as_pct(tensor.active_pct), sampled),
+        Headline("tensor activity", as_pct(main.tensor_active_pct), _activity_detail(summary)),
     ]
     if summary.window_ms is None:
         return [Headline("kernel time", time, f"in {launches}, each run alone"), *tensor_rows]
     rows += [
-        Headline("GPU busy", as_pct(gpu.busy_pct), f"{launches}, taking {time}"),
+        Headline("GPU busy", as_pct(main.gpu_busy_pct), f"of {span}; {launches}, taking {time}{summed}"),
         *tensor_rows,
-        Headline("copy overhead", as_pct(copies.overhead_pct), exposed),
+        Headline("copy overhead", as_pct(main.copy_overhead_pct), f"of {span}; {exposed}{summed}"),
     ]
     if ncu := summary.ncu:
         detail = f"of kernel time, in {ncu.launch_count} launches"
@@ -104,9 +106,30 @@ def headlines(summary: Summary) -> list[Headline]:
     return rows
 
 
+def _step_detail(summary: Summary) -> str:
+    step_ms, profiled_ms = summary.unprofiled.step_ms, summary.steps.mean_ms
+    if step_ms is None or profiled_ms is None:
+        return "profiled, so it includes the profiler's overhead"
+    if profiled_ms < step_ms:
+        return f"unprofiled; the profiled steps were faster, at {as_ms(profiled_ms)}"
+    return (
+        f"unprofiled; {as_ms(profiled_ms)} with the profiler's overhead of {as_pct(100 * (profiled_ms / step_ms - 1))}"
+    )
+
+
+def _activity_detail(summary: Summary) -> str:
+    if summary.tensor.active_pct is None:
+        return "no counters"
+    over_kernels = summary.window_ms is None or ACTIVITY_OF_KERNELS in summary.notes
+    return (
+        f"of the tensor pipes' peak, over {'the kernels that ncu measured' if over_kernels else headline_span(summary)}"
+    )
+
+
 def _serving_headlines(serving: Serving) -> list[Headline]:
-    unprofiled = "" if serving.unprofiled_p50_ms is None else f"; unprofiled {as_ms(serving.unprofiled_p50_ms)}"
-    rows = [Headline("latency", as_ms(serving.latency.p50_ms), _tail(serving.latency) + unprofiled)]
+    rows = [Headline("profiled latency", as_ms(serving.latency.p50_ms), _tail(serving.latency))]
+    if serving.unprofiled_p50_ms is not None:
+        rows.insert(0, Headline("latency", as_ms(serving.unprofiled_p50_ms), "unprofiled median, before the window"))
     if serving.first_chunk.p50_ms is not None:
         rows.append(Headline("first chunk", as_ms(serving.first_chunk.p50_ms), _tail(serving.first_chunk)))
     rows.append(
@@ -123,10 +146,27 @@ def _tail(times: Percentiles) -> str:
 
 
 def parts(summary: Summary) -> list[Part]:
-    """Where the GPU's time goes. Kinds that took none are left out."""
-    times = {kind: getattr(summary.breakdown, f"{kind}_ms", 0) for kind in KINDS}
+    """Where the GPU's time goes in the step of the headline. Kinds that took none are left out."""
+    times = {kind: time for kind, time in job_breakdown(summary).items() if time > 0}
+    shares = {kind: 100 * time / sum(times.values()) for kind, time in times.items()}
+    rounded = _round_to_100(shares)
     return [
-        Part(kind, KINDS[kind], as_ms(summary.per_step(time)), 100 * time / sum(times.values()))
-        for kind, time in times.items()
-        if time > 0
+        Part(kind, KINDS[kind], as_ms(summary.per_step(times[kind])), shares[kind], rounded[kind]) for kind in times
     ]
+
+
+def overhead_part(summary: Summary) -> Part | None:
+    """What the profiler added to the other parts, as a share of their sum. None if nothing, or if that is unknown."""
+    time, whole = profiler_overhead_ms(summary), sum(job_breakdown(summary).values())
+    if not (time and whole):
+        return None
+    share = 100 * time / whole
+    return Part("profiler", KINDS["profiler"], as_ms(summary.per_step(time)), share, round(share))
+
+
+def _round_to_100(shares: dict[str, float]) -> dict[str, int]:
+    """Round all down, and then up again those that lost the most."""
+    rounded = {kind: int(share) for kind, share in shares.items()}
+    for kind in sorted(shares, key=lambda kind: rounded[kind] - shares[kind])[: 100 - sum(rounded.values())]:
+        rounded[kind] += 1
+    return rounded

@@ -17,6 +17,7 @@ from stepsight.summary.figures import (
     Kernel,
     Ncu,
     Phase,
+    PhaseTotals,
     Serving,
     Source,
     Steps,
@@ -50,6 +51,7 @@ class Summary(Struct, kw_only=True):
     unprofiled: Unprofiled = field(default_factory=Unprofiled)
     findings: list[Finding] | None = None  # None where none were looked for.
     phases: dict[str, Phase]
+    phase_totals: PhaseTotals | None = None
     breakdown: Breakdown | None = None
     gpu: Gpu = field(default_factory=Gpu)
     tensor: Tensor = field(default_factory=Tensor)

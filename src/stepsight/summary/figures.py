@@ -36,6 +36,14 @@ class Phase(Struct):
     copy_ms: float | None
 
 
+class PhaseTotals(Struct):
+    """What the phases leave out of the whole. Phases can nest and overlap, so their sum doesn't tell."""
+
+    outside: Phase  # In no phase.
+    waiting_ms: float  # The host's: for the GPU after the last step or, in a server, for other calls' share of a batch.
+    total: Phase
+
+
 class Gpu(Struct):
     """The window's kernels, and how busy they kept the GPUs."""
 
@@ -198,3 +206,4 @@ class Serving(Handler):
     d2h_bytes_per_call: float | None = None
     shared_gpu_ms: float | None = None
     own_share_pct: float | None = None
+    phase_totals: PhaseTotals | None = None  # Per call.

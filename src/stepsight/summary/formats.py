@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stepsight.summary import Summary
+from stepsight.summary.headline import is_unprofiled
 
 NOT_MEASURED = "n/a"
 DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
@@ -51,6 +52,13 @@ def per_unit(summary: Summary) -> str:
     if summary.unit:
         return f" per {summary.unit}"
     return " in the window" if summary.serving else ""
+
+
+def headline_span(summary: Summary) -> str:
+    """What the headline's shares are shares of."""
+    if is_unprofiled(summary):
+        return "the unprofiled step"
+    return "the profiled step" if summary.unit == "step" else "the profiled time"
 
 
 def printable(text: str) -> str:

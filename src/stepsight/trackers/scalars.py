@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from stepsight.report.view import KINDS, verdict
+from stepsight.report.view import verdict
 from stepsight.summary import Summary
-from stepsight.summary.figures import Finding, Phase
+from stepsight.summary.figures import Finding, Phase, PhaseTotals
+from stepsight.summary.headline import breakdown_with_overhead, headline_figures, is_unprofiled, profiled_figures
 from stepsight.summary.ranks import Ranks
 
 _MOST_PHASES = 20
@@ -30,15 +31,14 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
     """Per step. A figure that was not measured is left out."""
     steps, tensor, copies = summary.steps, summary.tensor, summary.copies
     figures: dict[str, Any] = {
-        "step_ms": steps.mean_ms,
+        **headline_figures(summary)._asdict(),
+        **{f"profiled_{name}": value for name, value in profiled_figures(summary)._asdict().items()},
+        "is_unprofiled": int(is_unprofiled(summary)),
         "baseline_step_ms": steps.baseline_ms,
         "profiler_slowdown_pct": steps.slowdown_pct,
         "first_step": steps.first,
-        "gpu_busy_pct": summary.gpu.busy_pct,
         "tensor_kernel_time_pct": tensor.kernel_time_pct,
         "tensor_unknown_time_pct": tensor.unknown_time_pct,
-        "tensor_active_pct": tensor.active_pct,
-        "copy_overhead_pct": copies.overhead_pct,
         "copy_exposed_ms": summary.per_step(copies.exposed_ms) if summary.unit else None,
         "ncu_coverage_pct": summary.ncu.coverage_pct if summary.ncu else None,
         "h2d_gb_per_s": copies.h2d.gb_per_s,
@@ -48,7 +48,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
             figures |= {f"{name}_{key}": value for key, value in asdict(times).items()}
         figures |= {name: getattr(serving, name) for name in _SERVING}
         figures |= {f"{name}_calls": getattr(serving, name) for name in ("failed", "cancelled", "unfinished")}
-        figures |= _phases(serving.phases, 1)
+        figures |= _phases(serving.phases, serving.phase_totals, 1)
     if summary.ranks:
         figures |= _ranks(summary.ranks)
     return _measured(figures | finding_figures(summary), prefix)
@@ -79,9 +79,9 @@ def words(summary: Summary, prefix: str) -> dict[str, str | None]:
 
 def chart_scalars(summary: Summary, prefix: str) -> dict[str, float]:
     """For trackers that draw their charts from scalars."""
-    figures = {f"time/{kind}_ms": summary.per_step(getattr(summary.breakdown, f"{kind}_ms", None)) for kind in KINDS}
+    figures = {f"time/{kind}_ms": summary.per_step(time) for kind, time in breakdown_with_overhead(summary).items()}
     if not summary.serving:
-        figures |= _phases(summary.phases, summary.steps.count or 1)
+        figures |= _phases(summary.phases, summary.phase_totals, summary.steps.count or 1)
     for finding in summary.findings or ():
         figures.setdefault(f"gains/{_as_key(finding.id)}_ms", summary.per_step(finding.lost_ms or None))
     return _measured(figures, prefix)
@@ -97,9 +97,12 @@ def _top(summary: Summary) -> Finding | None:
     return summary.findings[0] if summary.findings else None
 
 
-def _phases(phases: dict[str, Phase], count: int) -> dict[str, float | None]:
+def _phases(phases: dict[str, Phase], totals: PhaseTotals | None, count: int) -> dict[str, float | None]:
+    listed = list(phases.items())[:_MOST_PHASES]
+    if totals:
+        listed.append(("outside any phase", totals.outside))
     figures: dict[str, float | None] = {}
-    for name, phase in list(phases.items())[:_MOST_PHASES]:
+    for name, phase in listed:
         key = f"phases/{_as_key(name)}"
         while f"{key}_host_ms" in figures:
             key += "_"

@@ -10,6 +10,7 @@ from stepsight.report.html import render_html
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
 from stepsight.summary.formats import clip, per_unit
+from stepsight.summary.headline import breakdown_with_overhead
 from stepsight.summary.ranks import Ranks
 
 MAX_KERNEL_ROWS = 1000
@@ -62,18 +63,20 @@ def charts(summary: Summary) -> dict[str, Chart]:
 
     def longest_phases(field: str) -> list[tuple[str, float | None]]:
         totals = [(name, getattr(phase, field)) for name, phase in summary.phases.items()]
+        if summary.phase_totals:
+            totals.append(("outside any phase", getattr(summary.phase_totals.outside, field)))
         return sorted(totals, key=lambda each: -(each[1] or 0))
 
     # Bars with one label would be stacked, so those that can repeat are numbered.
     gains = [(f"{at}. {each.id}", each.lost_ms) for at, each in enumerate(summary.findings or (), 1)]
     kernels = [(f"{at:02}. {each.short_name}", each.ms) for at, each in enumerate(summary.kernel_rows[:_MOST_BARS], 1)]
-    parts = [(name, getattr(summary.breakdown, f"{kind}_ms", None)) for kind, name in KINDS.items()]
+    parts = [(KINDS[kind], time) for kind, time in breakdown_with_overhead(summary).items()]
     work = [(f"rank {row.rank}", row.work_ms) for row in summary.ranks.rows if row.work_ms] if summary.ranks else []
     work.sort(key=lambda bar: -bar[1])
     found = {
         "gains": chart("What a fix could win back" if gains else "Nothing worth fixing was found", [*gains]),
-        "time": chart("Where the GPU's time goes", parts),
-        "phases_host": chart("Phases on the host", longest_phases("host_ms")),
+        "time": chart("Where the GPU's time goes", [*parts]),
+        "phases_host": chart("Phases on the host, as profiled", longest_phases("host_ms")),
         "phases_gpu": chart("Phases on the GPU", longest_phases("gpu_ms")),
         "kernels": chart("Longest kernels", kernels),
         "ranks": Chart(f"Each rank's own work (ms{per_unit(summary)})", work[:_MOST_BARS]),
