@@ -9,6 +9,7 @@ from traces import GEMM, analyse, kernel, own
 
 from stepsight import Summary, summarize
 from stepsight.summary.figures import Finding, Source, Steps
+from stepsight.summary.unprofiled import Unprofiled
 
 SLOW = Finding("input-stall", 6, "It waits.", "Set `num_workers=8`.", "The GPU waits for data", 30)
 OPAQUE = Finding("opaque-graphs", 0, "They hide.", "Trace nodes.", "CUDA graphs hide their kernels")
@@ -33,7 +34,8 @@ def stored(summary, name):
 
 def timed(mean_ms, baseline_ms, tool="torch"):
     steps = Steps(0, 5, mean_ms, baseline_ms, 100 * (mean_ms / baseline_ms - 1))
-    return Summary(source=Source(tool, "file"), window_ms=5 * mean_ms, steps=steps, phases={})
+    unprofiled = Unprofiled(step_ms=baseline_ms)
+    return Summary(source=Source(tool, "file"), window_ms=5 * mean_ms, steps=steps, unprofiled=unprofiled, phases={})
 
 
 def changed(comparison):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -59,6 +60,14 @@ def fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | Non
         return kind(facts[key])
     except (KeyError, ValueError):
         return None
+
+
+def times(text: str) -> list[float]:
+    """Read a fact that lists times, with commas between them."""
+    found = [float(each) for each in text.split(",")]
+    if not all(0 <= each < math.inf for each in found):
+        raise ValueError(f"{text!r} is not a list of times")
+    return found
 
 
 def to_label(name: str, number: int | None = None) -> str:

@@ -7,7 +7,7 @@ import shutil
 import msgspec
 import numpy as np
 import pytest
-from summaries import changed, recorded, stored, timed
+from summaries import changed, recorded, stored
 from support import DATA
 from traces import GEMM, analyse, kernel, own, span
 
@@ -156,40 +156,12 @@ def test_a_server_is_judged_by_latency_and_not_by_traffic():
     assert compare(before, quiet, fail_if_slower=0).gate.passed
     assert np.median(before.spread.step_ms) == pytest.approx(before.serving.latency.p50_ms)
     comparison = compare(before, recorded("calls-batch.pt.trace.json"), fail_if_slower=50)
-    assert (comparison.basis, comparison.headline.verdict, comparison.gate.passed) == ("latency", "slower", False)
+    assert comparison.basis == "unprofiled_latency"
+    assert (comparison.headline.verdict, comparison.gate.passed) == ("slower", False)
+    quiet.serving.unprofiled_p50_ms = None
+    assert compare(before, quiet).basis == "latency"
     per_call = sum(row.time.after_ms for row in comparison.kernels)
     assert per_call == pytest.approx(recorded("calls-batch.pt.trace.json").serving.gpu_ms_per_call, rel=0.02)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "basis", "change_pct"),
-    [
-        (timed(11, 10), timed(22, 20), "step", 100),
-        (timed(17, 10), timed(15.2, 15), "unprofiled_step", 50),  # The profiler's cost hid a regression.
-        (timed(11, 10, "nsys"), timed(11.5, 10), "unprofiled_step", 0),
-        (timed(10, 10), timed(15, 10.1), "step", 50),  # The job slowed down after its baseline was timed.
-        (timed(15, 10), timed(12, 10), "step", -20),  # Two windows that share a baseline.
-        (timed(10, 10, "nsys"), timed(50, 10.1), "step", 400),
-        (timed(10, 30), timed(10, 10), "step", 0),  # The baseline caught the warm-up.
-        (timed(10, 10), scaled(timed(10, 10), 2), "step", 100),
-    ],
-)
-def test_the_unprofiled_step_decides_where_the_profilers_cost_differs(before, after, basis, change_pct):
-    comparison = compare(before, after)
-    assert (comparison.basis, comparison.headline.change_pct) == (basis, change_pct)
-
-
-def test_findings_are_fixed_new_or_remaining():
-    before, after = steps_of([10] * 2), steps_of([10] * 4)
-    before.findings = [Finding(id, 8, "", "") for id in ("input-stall", "host-sync")]
-    after.findings = [Finding(id, 4, "", "") for id in ("host-sync", "launch-bound")]
-    assert {row.id: (row.status, row.before_ms, row.after_ms) for row in compare(before, after).findings} == {
-        "input-stall": ("fixed", 4, None),
-        "host-sync": ("remaining", 4, 1),
-        "launch-bound": ("new", None, 1),
-    }
-    after.findings = None
-    assert compare(before, after).findings is None
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ FALSE_ALARMS = 0.05  # For the headline, and for each table as a whole.
 _MAX_BLOCKS = 20
 _MAX_FREEDOM = 200
 _Z = 1.96
+_SD_PER_MEDIAN_DEVIATION = 1.4826  # In a normal distribution.
 
 
 class Sampling:
@@ -50,6 +51,13 @@ def median_error_pct(values: NDArray[Any], together: float) -> float | None:
     errors_apart = 2 * (count - 1 - 2 * outside) / math.sqrt(count + 1)
     error = float(ordered[-1 - outside] - ordered[outside]) / errors_apart
     return round(100 * error * math.sqrt(max(together, 1)) / median, 4)
+
+
+def typical_scatter_pct(values: list[float]) -> float | None:
+    """The standard deviation that the values' median deviation implies, in percent. One odd value doesn't widen it."""
+    if len(values) < 2 or not (median := float(np.median(values))) > 0:
+        return None
+    return 100 * _SD_PER_MEDIAN_DEVIATION * float(np.median(np.abs(np.array(values) - median))) / median
 
 
 class Estimate(NamedTuple):

@@ -49,7 +49,8 @@ def spread_of(scope: Scope, summary: Summary) -> Spread | None:
     is_optimizer = rows_named(ranges, lambda name: name == "optimizer" or name.startswith("Optimizer.step#"))
     optimized = np.isin(np.arange(count), _step_of(ranges[is_optimizer], steps, "start"))
     launches = _if_periodic(np.bincount(kernel_steps, minlength=count))
-    sampling = Sampling(kinds=2 * launches + np.where(optimized, 1, 0))  # One kind for each pair of the two.
+    kinds = 2 * launches + np.where(optimized, 1, 0)  # One kind for each pair of the two.
+    sampling = Sampling(kinds)
     times = _step_times(scope, steps, count)
     spread = Spread(
         step_ms=[ms(run.mean()) for run in np.array_split(times, min(count, MAX_STEPS))],
@@ -58,6 +59,11 @@ def spread_of(scope: Scope, summary: Summary) -> Spread | None:
         step_error_pct=sampling.error_pct(times),
         kernel_error_pct=_kernel_errors(scope.counted.kernels, kernel_steps, sampling, summary),
     )
+    if blocks := scope.steps.baseline_blocks_ms:
+        # Nothing marks the baseline's steps, but they go through the same cycle as the window's.
+        baseline = Sampling(kinds=np.arange(len(blocks)) % _cycle(kinds))
+        spread.baseline_degrees_of_freedom = baseline.freedom
+        spread.baseline_error_pct = baseline.error_pct(np.array(blocks))
     _add_phases(spread, scope, steps, sampling, list(summary.phases))
     return spread
 
@@ -86,6 +92,12 @@ def _if_periodic(launches: _Times) -> _Times:
     periods = range(2, min(len(launches) // 2, _MAX_CYCLE) + 1)
     periodic = any(np.array_equal(launches[period:], launches[:-period]) for period in periods)
     return launches if periodic else np.zeros_like(launches)
+
+
+def _cycle(kinds: _Times) -> int:
+    """After how many steps the kinds repeat, in a window of whole cycles. 1 where all are alike."""
+    periods = range(1, min(len(kinds), _MAX_CYCLE) + 1)
+    return next((period for period in periods if np.array_equal(kinds, np.roll(kinds, period))), 1)
 
 
 def _add_phases(spread: Spread, scope: Scope, steps: pd.DataFrame, sampling: Sampling, names: list[str]) -> None:
@@ -128,11 +140,16 @@ def _of_calls(scope: Scope, calls: Calls, summary: Summary) -> Spread | None:
         return None
     latencies = (done["end"] - done["start"]).to_numpy()
     shown = np.linspace(0, len(done) - 1, min(len(done), MAX_STEPS)).round().astype(int)
+    together = duration(done) / max(length(covering(done)), 1)
     spread = Spread(
         step_ms=[ms(each) for each in latencies[shown]],
         degrees_of_freedom=len(done) - 1,
-        step_error_pct=median_error_pct(latencies, together=duration(done) / max(length(covering(done)), 1)),
+        step_error_pct=median_error_pct(latencies, together),
     )
+    blocks = markers.fact(calls.facts, "baseline_blocks_ms", markers.times)
+    if blocks and (count := markers.fact(calls.facts, "baseline_count", int)):
+        spread.baseline_degrees_of_freedom = len(blocks) - 1
+        spread.baseline_error_pct = median_error_pct(np.array(blocks), together * len(blocks) / count)
     places = calls.counted.index.get_indexer(pd.Index(scope.counted.kernels["call"]))
     if (places != UNKNOWN).all():  # Shared launches have no time in any one call.
         sampling = Sampling(np.zeros(len(calls.counted), dtype=np.int64))

@@ -28,6 +28,7 @@ def step_figures(steps: pd.DataFrame, opens: pd.DataFrame, window: Intervals, no
         paused_ms=ms((window[1:, 0] - window[:-1, 1]).sum()),
         stage=facts.get("stage"),
         global_step=markers.fact(facts, "global_step", int),
+        baseline_blocks_ms=markers.fact(facts, "baseline_blocks_ms", markers.times),
     )
     if figures.first is None:
         notes.append("The step ranges carry no numbers, so the first step's number is unknown.")

@@ -52,12 +52,12 @@ def _bars(comparison: Comparison) -> list[_Bar]:
     if change is None:
         return []
     sides = {"before": (comparison.before, change.before_ms), "after": (comparison.after, change.after_ms)}
-    unprofiled = comparison.basis == "unprofiled_step"  # The parts and the dots are of the profiled steps.
-    steps = {name: [] if unprofiled else side.step_ms for name, (side, _) in sides.items()}
+    steps = {name: side.step_ms for name, (side, _) in sides.items()}
+    of_step = [row for row in comparison.breakdown if row.name != "breakdown.profiler_ms"]
     longest = max(change.before_ms, change.after_ms, *steps["before"], *steps["after"]) or 1
     bars = []
     for name, (_, total) in sides.items():
-        times = {row.name: getattr(row, name) or 0 for row in comparison.breakdown if not unprofiled}
+        times = {row.name: getattr(row, name) or 0 for row in of_step}
         parts = [
             _Mark(
                 100 * time / sum(times.values()) * total / longest,

@@ -9,9 +9,10 @@ from stepsight.summary.comparison import Change, Comparison, Figure, Side
 from stepsight.summary.formats import as_ms, as_number, as_pct, as_size, plural
 
 _BASES = {
-    "step": "the step",
+    "step": "the profiled step",
     "unprofiled_step": "the unprofiled step",
-    "latency": "median latency",
+    "latency": "profiled median latency",
+    "unprofiled_latency": "unprofiled median latency",
     "duration": "the capture's duration",
     "kernel_time": "kernel time",
 }
@@ -20,6 +21,9 @@ LABELS = {
     "serving.first_chunk.p50_ms": "first chunk",
     "serving.calls_per_s": "calls a second",
     "serving.concurrency": "calls open at a time",
+    "unprofiled.gpu_busy_pct": "GPU busy, unprofiled",
+    "unprofiled.tensor_active_pct": "tensor activity, unprofiled",
+    "unprofiled.copy_overhead_pct": "copy overhead, unprofiled",
     "gpu.busy_pct": "GPU busy",
     "tensor.kernel_time_pct": "tensor-core time",
     "tensor.active_pct": "tensor activity",
@@ -37,9 +41,16 @@ LABELS = {
     "breakdown.communication_ms": "communication",
     "breakdown.copy_ms": "copies",
     "breakdown.idle_ms": "idle",
+    "breakdown.profiler_ms": "profiler overhead, on top",
+}
+# A profiled figure is shown only where its unprofiled one is missing.
+_UNPROFILED_OF = {
+    "gpu.busy_pct": "unprofiled.gpu_busy_pct",
+    "tensor.active_pct": "unprofiled.tensor_active_pct",
+    "copies.overhead_pct": "unprofiled.copy_overhead_pct",
 }
 _GATES = {True: ("passed", "good"), False: ("failed", "bad"), None: ("not judged", "warn")}
-_TONES = {"slower": "bad", "faster": "good", "new": "bad", "fixed": "good", "remaining": "warn"}
+_TONES = {"slower": "bad", "faster": "good", "new": "bad", "fixed": "good", "remaining": "warn", "unclear": ""}
 
 
 class Row(NamedTuple):
@@ -115,7 +126,9 @@ def findings(comparison: Comparison) -> Table:
 
 def figures(comparison: Comparison) -> Table:
     totals = "" if comparison.unit == "launch" else per(comparison)
-    rows = [_figure(row) for row in comparison.figures if row.before or row.after]
+    names = {row.name for row in comparison.figures}
+    shown = [row for row in comparison.figures if _UNPROFILED_OF.get(row.name) not in names]
+    rows = [_figure(row) for row in shown if row.before or row.after]
     return Table(f"figures{totals}", ["before", "after", "change", "", ""], rows, "about the same")
 
 

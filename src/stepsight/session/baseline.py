@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from stepsight.capture import device
 
 _KEPT_STEPS = 1000
+_MOST_BLOCKS = 20
 
 
-@dataclass
-class _Run:
-    """Consecutive steps, on one GPU's clock or, with no GPU, the CPU's."""
+def baseline_facts(times_ms: Sequence[float], average: Callable[[Sequence[float]], float]) -> dict[str, object]:
+    """What a window's mark says of some unprofiled steps or calls: their average, and enough to tell its noise.
+
+    That is the averages of equal blocks of consecutive ones. Up to 20 steps are a block each.
+    """
+    if not times_ms:
+        return {}
+    count = len(times_ms)
+    size = math.ceil(count / _MOST_BLOCKS)
+    blocks = [average(times_ms[start : start + size]) for start in range(count % size, count, size)]
+    return {
+        "baseline_ms": round(average(times_ms), 4),
+        "baseline_count": count,
+        "baseline_blocks_ms": ",".join(f"{block:.4f}" for block in blocks),
+    }
+
+
+class _Step(NamedTuple):
+    """One step, on a GPU's clock or, with no GPU, the CPU's."""
 
     gpu: int | None
     start: Any
-    end: Any = None
-    steps: int = 0
+    end: Any
 
     @property
     def ms(self) -> float:
@@ -46,28 +64,30 @@ class Baseline:
 
     def __init__(self) -> None:
         self.step_ms: float | None = None
-        self._runs: list[_Run] = []
-        self._current: _Run | None = None
+        self._times_ms: list[float] = []  # Of that baseline's steps.
+        self._timed: deque[_Step] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
+        self._gpu: int | None = None
+        self._step_start: Any = None  # While steps are being timed. Each starts where the one before it ended.
         self._last_step_ended: float | None = None
         self._cpu_seconds: deque[float] = deque(maxlen=_KEPT_STEPS)
 
     @property
     def facts(self) -> dict[str, object]:
         """What a window's mark says of the baseline."""
-        return {"baseline_ms": self.step_ms}
+        return baseline_facts(self._times_ms, fmean)
 
     def begin_step(self) -> None:
         """Call only for the steps that are to be timed on the GPU."""
-        if self._current is None:
-            gpu = next(iter(device.in_use()), None)
-            self._current = _Run(gpu, _now(gpu))
-            self._runs.append(self._current)
+        if self._step_start is None:
+            self._gpu = next(iter(device.in_use()), None)
+            self._step_start = _now(self._gpu)
 
     def end_step(self) -> float | None:
         """Call for every unprofiled step. Returns the seconds since the one before it ended, if it follows one."""
-        if self._current is not None:
-            self._current.end = _now(self._current.gpu)
-            self._current.steps += 1
+        if self._step_start is not None:
+            end = _now(self._gpu)
+            self._timed.append(_Step(self._gpu, self._step_start, end))
+            self._step_start = end
         began, self._last_step_ended = self._last_step_ended, time.perf_counter()
         if began is None:
             return None
@@ -75,22 +95,22 @@ class Baseline:
         return self._cpu_seconds[-1]
 
     def pause(self) -> None:
-        self._current = self._last_step_ended = None
+        self._step_start = self._last_step_ended = None
 
-    def cpu_clock_ms(self, most_steps: int | None) -> float | None:
-        """The mean of recent steps. Over many of them, the CPU can't be far ahead of the GPU."""
+    def cpu_clock_ms(self, most_steps: int | None) -> list[float]:
+        """The times of recent steps. Over many of them, the CPU can't be far ahead of the GPU."""
         steps = min(most_steps or _KEPT_STEPS, len(self._cpu_seconds) // 2)  # The first half warms up, or recovers.
-        return round(sum(list(self._cpu_seconds)[-steps:]) / steps * 1e3, 4) if steps else None
+        return [seconds * 1e3 for seconds in list(self._cpu_seconds)[-steps:]] if steps else []
 
-    def update(self, instead_ms: float | None) -> bool:
-        """Set `step_ms` from the steps since the last call, or to `instead_ms`, and say whether there was either.
+    def update(self, instead_ms: list[float] | None) -> bool:
+        """Take the steps since the last call as the baseline, or `instead_ms`, and say whether there were either.
 
         The device must have been synchronized.
         """
-        runs, self._runs = [run for run in self._runs if run.steps], []
+        timed = list(self._timed)
+        self._timed.clear()
         self._cpu_seconds.clear()
         self.pause()
-        timed_ms = round(sum(run.ms for run in runs) / sum(run.steps for run in runs), 4) if runs else None
-        new_ms = instead_ms or timed_ms
-        self.step_ms = new_ms or self.step_ms
-        return bool(new_ms)
+        if times_ms := instead_ms or [step.ms for step in timed]:
+            self._times_ms, self.step_ms = times_ms, fmean(times_ms)
+        return bool(times_ms)

@@ -50,6 +50,7 @@ class Summary(Struct, kw_only=True):
     steps: Steps
     unprofiled: Unprofiled = field(default_factory=Unprofiled)
     findings: list[Finding] | None = None  # None where none were looked for.
+    quiet_findings: dict[str, float] = {}  # By id, the cost in ms of each that was looked for and is not listed.
     phases: dict[str, Phase]
     phase_totals: PhaseTotals | None = None
     breakdown: Breakdown | None = None

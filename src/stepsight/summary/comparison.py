@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-Basis = Literal["step", "unprofiled_step", "latency", "duration", "kernel_time"]
+Basis = Literal["step", "unprofiled_step", "latency", "unprofiled_latency", "duration", "kernel_time"]
 Unit = Literal["step", "call", "capture", "launch"]
 
 
@@ -19,7 +19,7 @@ class Side(Struct):
     devices: list[str]
     unit: Unit
     count: int | None  # Of steps, calls or launches.
-    step_ms: list[float]
+    step_ms: list[float]  # Single steps or calls, of the kind that the headline compares.
 
 
 class Change(Struct):
@@ -61,7 +61,7 @@ class KernelChange(Struct):
 
 class FindingChange(Struct):
     id: str
-    status: Literal["fixed", "new", "remaining"]
+    status: Literal["fixed", "new", "remaining", "unclear"]
     title: str
     fix: str
     before_ms: float | None  # What a fix could win back, per unit.

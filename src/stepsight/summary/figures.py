@@ -26,6 +26,7 @@ class Steps(Struct):
     paused_ms: float | None = None
     stage: str | None = None
     global_step: int | None = None
+    baseline_blocks_ms: list[float] | None = None  # The baseline's steps or, past 20, the means of blocks of them.
 
 
 class Phase(Struct):

@@ -17,6 +17,8 @@ class Spread(Struct):
     optimizer_steps: int | None = None  # The steps in which an optimizer ran, if any is marked.
     degrees_of_freedom: int = 0
     step_error_pct: float | None = None  # Of the mean step, or of the median latency.
+    baseline_degrees_of_freedom: int = 0
+    baseline_error_pct: float | None = None  # Of the same with no profiler.
     host_error_pct: dict[str, float] = {}  # By phase.
     gpu_error_pct: dict[str, float] = {}  # By phase.
     copy_error_pct: dict[str, float] = {}  # By phase.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 if TYPE_CHECKING:
     from stepsight.summary import Summary
@@ -17,7 +18,7 @@ ACTIVITY_OF_KERNELS = "Tensor activity is instead over the kernels that ncu meas
 class Unprofiled(Struct):
     """The step with no profiler, and the shares of it that the window's GPU work per step fills."""
 
-    step_ms: float | None = None
+    step_ms: Annotated[float, Meta(gt=0)] | None = None
     gpu_busy_pct: float | None = None
     copy_overhead_pct: float | None = None
     tensor_active_pct: float | None = None
@@ -26,7 +27,7 @@ class Unprofiled(Struct):
 def unprofiled_of(summary: Summary) -> Unprofiled:
     """A profiler slows the host and leaves the GPU's work be, so the same work fits into the baseline's step."""
     mean_ms, baseline_ms = summary.steps.mean_ms, summary.steps.baseline_ms
-    if mean_ms is None or baseline_ms is None or not baseline_ms > 0 or NO_WHOLE_STEP in summary.notes:
+    if mean_ms is None or baseline_ms is None or not 0 < baseline_ms < math.inf or NO_WHOLE_STEP in summary.notes:
         return Unprofiled()
 
     def share_of_baseline(window_pct: float | None) -> float | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from stepsight.analysis.compare.cautions import cautions_of
+from stepsight.analysis.compare.findings import finding_changes
 from stepsight.analysis.compare.headline import headline
 from stepsight.analysis.compare.run import Run
 from stepsight.analysis.compare.tables import kernel_changes, phase_changes
-from stepsight.analysis.findings import RULES
-from stepsight.summary.comparison import Comparison, Figure, FindingChange, Unit
-from stepsight.summary.figures import Breakdown, Finding
+from stepsight.summary.comparison import Comparison, Figure, Unit
+from stepsight.summary.figures import Breakdown
+from stepsight.summary.headline import breakdown_with_overhead
 
 _SERVING = (
     "serving.latency.p95_ms",
@@ -19,6 +20,7 @@ _SERVING = (
     "serving.concurrency",
 )
 _SHARES = ("gpu.busy_pct", "tensor.kernel_time_pct", "tensor.active_pct", "copies.overhead_pct")
+_UNPROFILED = ("unprofiled.gpu_busy_pct", "unprofiled.tensor_active_pct", "unprofiled.copy_overhead_pct")
 _TOTALS = (
     "gpu.kernel_ms",
     "gpu.kernel_count",
@@ -28,21 +30,19 @@ _TOTALS = (
     "copies.h2d.pageable_bytes",
     "copies.d2h.bytes",
 )
-_NEED_NCU = {rule.id for rule in RULES if rule.needs_ncu}
 
 
 def compare_runs(before: Run, after: Run) -> Comparison:
-    runs, alike = (before, after), before.unit == after.unit
+    alike = before.unit == after.unit
     unit: Unit = before.unit if alike else "launch"
     cautions = list(cautions_of(before, after))
     notes: list[str] = []
     basis, change = headline(before, after, cautions, notes)
-    figures = _figures(before, after, _SERVING + _SHARES if alike else _SHARES, per_unit=False)
+    unprofiled = basis in ("unprofiled_step", "unprofiled_latency")
+    figures = _figures(before, after, _UNPROFILED, per_unit=False) if unprofiled else []
+    figures += _figures(before, after, _SERVING + _SHARES if alike else _SHARES, per_unit=False)
     if alike and (unit != "launch" or change is not None):
         figures += _figures(before, after, _TOTALS, per_unit=True)
-    # A server's window is as long as its traffic makes it, so its parts say nothing of a call.
-    have_parts = alike and unit != "call" and all(run.summary.breakdown for run in runs)
-    parts = tuple(f"breakdown.{name}" for name in Breakdown.__struct_fields__ if have_parts)
     timelines = alike and not (before.is_ncu or after.is_ncu)
     step_ms = min(change.before_ms, change.after_ms) if change else 0
     phases, outside = phase_changes(before, after, step_ms) if timelines else ([], None)
@@ -53,15 +53,15 @@ def compare_runs(before: Run, after: Run) -> Comparison:
     if doubtful and (change is None or change.spread_known):  # Otherwise the headline's note says it.
         notes.append("Some changed rows have no known spread. They are judged against drift alone, so may be noise.")
     return Comparison(
-        before=before.side(),
-        after=after.side(),
+        before=before.side(unprofiled),
+        after=after.side(unprofiled),
         unit=unit,
         basis=basis,
         headline=change,
         cautions=cautions,
-        findings=_findings(before, after, notes),
+        findings=finding_changes(before, after, notes),
         figures=figures,
-        breakdown=_figures(before, after, parts, per_unit=True),
+        breakdown=_breakdown(before, after, unprofiled),
         phases=phases,
         outside_phases=outside,
         kernels=kernels,
@@ -80,31 +80,17 @@ def _figures(before: Run, after: Run, paths: tuple[str, ...], per_unit: bool) ->
     return [row for row in rows if row.before is not None or row.after is not None]
 
 
-def _findings(before: Run, after: Run, notes: list[str]) -> list[FindingChange] | None:
-    """A finding is fixed or new only if it was looked for on both sides."""
-    if before.summary.findings is None or after.summary.findings is None:
-        lacking = [name for name, run in (("before", before), ("after", after)) if run.summary.findings is None]
-        notes.append(f"Findings are not compared, since none were looked for {' or '.join(lacking)}.")
-        return None
-    if (before.unit, before.is_ncu, before.has_gpu) != (after.unit, after.is_ncu, after.has_gpu):
-        notes.append("Findings are not compared, since captures of different kinds show different faults.")
-        return None
-    old, new = before.summary.findings, after.summary.findings
-    ids = list(dict.fromkeys(finding.id for finding in new + old))
-    if bool(before.summary.ncu) != bool(after.summary.ncu) and (unchecked := [id for id in ids if id in _NEED_NCU]):
-        notes.append(f"Only one side has Nsight Compute's counters, so these are left out: {', '.join(unchecked)}.")
-        ids = [id for id in ids if id not in unchecked]
-    rows = []
-    for id in ids:
-        then, now = ([finding for finding in found if finding.id == id] for found in (old, new))
-        status: Literal["fixed", "new", "remaining"] = "remaining"
-        if not (then and now):
-            status = "fixed" if then else "new"
-        latest = (now or then)[0]
-        old_ms, new_ms = _gain(before, then), _gain(after, now)
-        rows.append(FindingChange(id, status, title=latest.title, fix=latest.fix, before_ms=old_ms, after_ms=new_ms))
-    return sorted(rows, key=lambda row: -max(row.before_ms or 0, row.after_ms or 0))
-
-
-def _gain(run: Run, findings: list[Finding]) -> float | None:
-    return round(sum(finding.lost_ms for finding in findings) * run.scale, 6) if findings else None
+def _breakdown(before: Run, after: Run, unprofiled: bool) -> list[Figure]:
+    """The parts of the step that the headline compares."""
+    # A server's window is as long as its traffic makes it, so its parts say nothing of a call.
+    if before.unit != after.unit or before.unit == "call" or not (before.summary.breakdown and after.summary.breakdown):
+        return []
+    if not unprofiled:
+        return _figures(
+            before, after, tuple(f"breakdown.{name}" for name in Breakdown.__struct_fields__), per_unit=True
+        )
+    old, new = breakdown_with_overhead(before.summary), breakdown_with_overhead(after.summary)
+    return [
+        Figure(f"breakdown.{kind}_ms", round(old[kind] * before.scale, 6), round(new[kind] * after.scale, 6))
+        for kind in old
+    ]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from stepsight.analysis.compare.run import Run, positive
-from stepsight.analysis.noise import judge
-from stepsight.summary.comparison import Basis, Change, Comparison, Gate
+from stepsight.analysis.noise import Estimate, judge, typical_scatter_pct
+from stepsight.summary.comparison import Basis, Change, Comparison, Gate, Unit
 from stepsight.summary.formats import as_ms
 
 # Allowances for what differs between two runs of one job, which no window's own steps can show.
@@ -15,8 +15,7 @@ HOST_DRIFT_PCT = 5
 
 _GPU_BOUND_PCT = 90
 _UNLIKE_SLOWDOWN_PCT = 10
-_LEAST_SLOWDOWN_PCT = -5  # A profiler speeds nothing up, so under this the baseline caught warm-up or a stall.
-_MOST_SLOWDOWN_PCT = 100  # Over this, more than the profiler may have slowed the window.
+_SLOW_BASELINE_PCT = 10  # Slower than its own window by this much, a baseline gets a caution.
 
 
 def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis | None, Change | None]:
@@ -31,77 +30,87 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
     elif before.unit == "capture":
         basis, times = "duration", [run.summary.window_ms for run in runs]
     else:
-        basis, times = _step_times(before, after, cautions, notes)
+        basis, times = "latency" if before.unit == "call" else "step", [run.profiled_ms for run in runs]
     old, new = map(positive, times)
     if not (old and new):
         cautions.append(f"{after.path if old else before.path} has no time above zero to compare.")
         return None, None
+    # A job that keeps the GPU busy even while a profiler slows its host is not at the host's mercy.
     gpu_bound = all(run.is_ncu or (run.summary.gpu.busy_pct or 0) >= _GPU_BOUND_PCT for run in runs)
     drift = GPU_DRIFT_PCT if gpu_bound and before.unit != "call" else HOST_DRIFT_PCT
-    change = judge(
-        before.estimate(old, before.spread.step_error_pct), after.estimate(new, after.spread.step_error_pct), drift
-    )
-    if change.spread_known:
-        note = f"Noise is the 95% interval from the {before.unit}s' spread, widened by {drift}% for drift between runs."
-        if drift == HOST_DRIFT_PCT:
-            note += " A busy host can drift by far more."
-        notes.append(note)
-    else:
-        lacking = [name for name, run in (("before", before), ("after", after)) if run.spread.step_error_pct is None]
-        notes.append(
-            f"No spread is known for {' or '.join(lacking) or 'these runs'}, which takes several steps and a summary "
-            f"that has `spread`. Noise allows {drift}% for drift between runs, and may be far more."
-        )
-    return basis, change
 
-
-def _step_times(before: Run, after: Run, cautions: list[str], notes: list[str]) -> tuple[Basis, list[float | None]]:
-    """The profiled times, unless the profiler cost the two runs differently and both were also timed without it."""
-    basis: Basis = "latency" if before.unit == "call" else "step"
-    profiled, unprofiled_times = [_profiled(before), _profiled(after)], [_unprofiled(before), _unprofiled(after)]
-    (old, new), (old_base, new_base) = profiled, unprofiled_times
-    if not (old and new and old_base and new_base):
-        return basis, profiled
-    then, now = 100 * (old / old_base - 1), 100 * (new / new_base - 1)
-    costs = f"The profiled time is {then:+.0f}% on the unprofiled before, and {now:+.0f}% after"
-    # Under one tool, a window that outgrew its baseline may be a job that slowed down, and must not be excused.
-    # Equal baselines are one measurement, which close windows of a job share.
-    overhead_fell = then - now > _UNLIKE_SLOWDOWN_PCT and old_base != new_base
-    tools_differ = before.summary.source.tool != after.summary.source.tool
-    if (overhead_fell or tools_differ) and _has_sound_baseline(before) and _has_sound_baseline(after):
+    old_base, new_base = before.unprofiled_ms, after.unprofiled_ms
+    if old_base and new_base and _share_a_baseline(before, after):
         cautions.append(
-            f"{costs}, so the verdict is on the unprofiled. The tables are of the profiled: {_both(old, new)}."
+            "These windows share one baseline, which can't tell them apart. The verdict is on the profiled."
         )
-        notes.append("Unprofiled times have no spread of their own, and borrow the window's.")
-        return "unprofiled_step", unprofiled_times
+    elif old_base and new_base:
+        basis = "unprofiled_latency" if before.unit == "call" else "unprofiled_step"
+        estimates = _baseline_estimate(before, old_base), _baseline_estimate(after, new_base)
+        # A profiler speeds nothing up, so whatever a baseline has over its own window is chance.
+        chance_ms = max(old_base - old, 0) + max(new_base - new, 0)
+        change = judge(*estimates, drift + 100 * chance_ms / min(old_base, new_base))
+        cautions += _baseline_cautions(old, new, old_base, new_base)
+        notes.append(_noise_note(before.unit, estimates, drift))
+        if change.spread_known and (lacking := _sides(*(run.spread.baseline_error_pct is None for run in runs))):
+            notes.append(f"The baseline's own spread is not known for {lacking}, so the window's stands in for it.")
+        return basis, change
+    elif old_base or new_base:
+        lacking = _sides(not old_base, not new_base)
+        cautions.append(f"There is no baseline {lacking}, so the verdict includes the profiler's overhead.")
+    estimates = before.estimate(old, before.spread.step_error_pct), after.estimate(new, after.spread.step_error_pct)
+    notes.append(_noise_note(before.unit, estimates, drift))
+    return basis, judge(*estimates, drift)
+
+
+def _share_a_baseline(before: Run, after: Run) -> bool:
+    """Whether they are two windows of one job, so close that the second took over the first's baseline."""
+    old, new = before.summary.steps, after.summary.steps
+    return bool(old.baseline_blocks_ms) and old.baseline_blocks_ms == new.baseline_blocks_ms and old.first != new.first
+
+
+def _baseline_estimate(run: Run, baseline_ms: float) -> Estimate:
+    """Where the baseline's spread was not recorded, its steps are taken to scatter as the window's typical ones do.
+
+    A window's first step holds the profiler's start, which says nothing of the baseline.
+    """
+    spread = run.spread
+    if spread.baseline_error_pct is not None:
+        return Estimate(baseline_ms, spread.baseline_error_pct, spread.baseline_degrees_of_freedom)
+    if run.unit == "call":
+        return run.estimate(baseline_ms, spread.step_error_pct)
+    if (scatter_pct := typical_scatter_pct(spread.step_ms)) is None:
+        return Estimate(baseline_ms)
+    return run.estimate(
+        baseline_ms, scatter_pct / math.sqrt(len(run.summary.steps.baseline_blocks_ms or spread.step_ms))
+    )
+
+
+def _baseline_cautions(old: float, new: float, old_base: float, new_base: float) -> list[str]:
+    slow = _sides(*(base > time * (1 + _SLOW_BASELINE_PCT / 100) for base, time in ((old_base, old), (new_base, new))))
+    profiled = f"As profiled, it went from {as_ms(old)} to {as_ms(new)} ({100 * (new / old - 1):+.1f}%)."
+    if slow:
+        return [f"The baseline {slow} is slower than its window, so it may hold warm-up or a stall. {profiled}"]
+    then, now = 100 * (old / old_base - 1), 100 * (new / new_base - 1)
     if abs(then - now) > _UNLIKE_SLOWDOWN_PCT:
-        cautions.append(f"{costs}. The verdict is on the profiled. Unprofiled: {_both(old_base, new_base)}.")
-    return basis, profiled
+        overheads = f"The profiler's overhead was {then:.0f}% before and {now:.0f}% after"
+        return [f"{overheads}, and the phases' host times include it. {profiled}"]
+    return []
 
 
-def _both(old: float, new: float) -> str:
-    return f"{as_ms(old)} to {as_ms(new)} ({100 * (new / old - 1):+.1f}%)"
+def _noise_note(unit: Unit, estimates: tuple[Estimate, Estimate], drift_pct: float) -> str:
+    if lacking := _sides(*(each.variance is None for each in estimates)):
+        return (
+            f"No spread is known for {lacking}, which takes several steps and a summary that has `spread`. "
+            f"Noise allows {drift_pct}% for drift between runs, and may be far more."
+        )
+    note = f"Noise is the 95% interval from the {unit}s' spread, widened by {drift_pct}% for drift between runs."
+    return f"{note} A busy host can drift by far more." if drift_pct == HOST_DRIFT_PCT else note
 
 
-def _profiled(run: Run) -> float | None:
-    summary = run.summary
-    if summary.serving:
-        return positive(summary.serving.latency.p50_ms)
-    return positive(run.per_unit(summary.window_ms) if summary.steps.mean_ms is None else summary.steps.mean_ms)
-
-
-def _unprofiled(run: Run) -> float | None:
-    summary = run.summary
-    return positive(summary.serving.unprofiled_p50_ms if summary.serving else summary.steps.baseline_ms)
-
-
-def _has_sound_baseline(run: Run) -> bool:
-    """Whether a baseline is of the same work as the window. If the step time was edited, it no longer is."""
-    steps = run.summary.steps
-    if steps.mean_ms is None or steps.baseline_ms is None or steps.slowdown_pct is None:
-        return False
-    as_recorded = math.isclose(steps.mean_ms, steps.baseline_ms * (1 + steps.slowdown_pct / 100), rel_tol=1e-3)
-    return as_recorded and _LEAST_SLOWDOWN_PCT <= steps.slowdown_pct <= _MOST_SLOWDOWN_PCT
+def _sides(before: bool, after: bool) -> str:
+    """Name the sides of which something holds. Empty for neither."""
+    return " and ".join(name for name, holds in (("before", before), ("after", after)) if holds)
 
 
 def gate(comparison: Comparison, limit_pct: float) -> Gate:

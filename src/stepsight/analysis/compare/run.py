@@ -40,6 +40,20 @@ class Run:
         return self.summary.spread or Spread()
 
     @property
+    def profiled_ms(self) -> float | None:
+        """The mean step or the median latency in the window."""
+        summary = self.summary
+        if summary.serving:
+            return positive(summary.serving.latency.p50_ms)
+        return positive(self.per_unit(summary.window_ms) if summary.steps.mean_ms is None else summary.steps.mean_ms)
+
+    @property
+    def unprofiled_ms(self) -> float | None:
+        """The same with no profiler."""
+        summary = self.summary
+        return positive(summary.serving.unprofiled_p50_ms if summary.serving else summary.unprofiled.step_ms)
+
+    @property
     def phases(self) -> dict[str, Phase]:
         """Per unit."""
         if self.summary.serving:
@@ -66,10 +80,11 @@ class Run:
     def estimate(self, ms: float, error_pct: float | None) -> Estimate:
         return Estimate(ms, error_pct, self.spread.degrees_of_freedom)
 
-    def side(self) -> Side:
+    def side(self, unprofiled: bool) -> Side:
         summary = self.summary
         count = summary.gpu.kernel_count if self.unit == "launch" else summary.steps.count
-        return Side(self.path, summary.source.tool, summary.gpu.devices, self.unit, count, self.spread.step_ms)
+        step_ms = (summary.steps.baseline_blocks_ms or []) if unprofiled else self.spread.step_ms
+        return Side(self.path, summary.source.tool, summary.gpu.devices, self.unit, count, step_ms)
 
 
 def positive(value: float | None) -> float | None:

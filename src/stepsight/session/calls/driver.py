@@ -16,6 +16,7 @@ from stepsight.capture import device, ranges
 from stepsight.capture.budget import SPENT
 from stepsight.config.settings import Settings
 from stepsight.report.summary import Summary
+from stepsight.session.baseline import baseline_facts
 from stepsight.session.calls.call import CallRegistry
 from stepsight.session.calls.window import CallWindow
 from stepsight.session.ending import end_server
@@ -292,9 +293,9 @@ class CallDriver:
             trigger = session.triggers.take() or (self._retry.trigger if self._retry else None)
             self._retry_if_empty = None if self._retry else _Retry(first, trigger)
             session.prepare_trackers()
-            baseline_ms = self._baseline_ms(first, trigger)
+            baseline = self._baseline_facts(first, trigger)
             start = partial(CallWindow, backend, range(first, first + settings.count), session.out_dir, self.calls)
-            window = session.open_window(partial(start, baseline_ms), trigger=trigger, new_baseline=bool(baseline_ms))
+            window = session.open_window(partial(start, baseline), trigger=trigger, new_baseline=bool(baseline))
             first = window.steps.start
         except Exception as error:
             if backend is not None:
@@ -307,11 +308,11 @@ class CallDriver:
         self._thread_woken = self._a_call_waited = False
         opened.set()
 
-    def _baseline_ms(self, calls_so_far: int, trigger: str | None) -> float | None:
+    def _baseline_facts(self, calls_so_far: int, trigger: str | None) -> dict[str, object]:
         most = calls_so_far // 2  # The first half of the calls warm up.
         if trigger:
             most = self._session.triggers.baseline_limit or most
-        return round(median(self._durations[-most:]) * 1e3, 4) if most and self._durations else None
+        return baseline_facts([seconds * 1e3 for seconds in self._durations[-most:]], median) if most else {}
 
     def _close_window(self, why: str) -> Window:
         session = self._session

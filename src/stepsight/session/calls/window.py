@@ -21,18 +21,21 @@ class CallWindow(Window):
     """A window whose steps are calls. Only the driver's thread uses it; the calls mark themselves in the capture."""
 
     def __init__(
-        self, backend: Backend, wanted: range, out_dir: Path, calls: CallRegistry, baseline_ms: float | None
+        self, backend: Backend, wanted: range, out_dir: Path, calls: CallRegistry, baseline: dict[str, object]
     ) -> None:
-        """The window holds as many calls as `wanted`, from the first that finds recording on."""
+        """The window holds as many calls as `wanted`, from the first that finds recording on.
+
+        `baseline` holds the facts on the unprofiled calls before it, which go into the capture.
+        """
         self._calls = calls
         self._ended: deque[int] = deque()
         device.drain()
         super().__init__(backend, wanted, out_dir, {"stage": markers.SERVING})
         with self._stopping_on_failure():
-            self._begin_calls(len(wanted), baseline_ms)
+            self._begin_calls(len(wanted), baseline)
         self.opened_at = time.monotonic()
 
-    def _begin_calls(self, count: int, baseline_ms: float | None) -> None:
+    def _begin_calls(self, count: int, baseline: dict[str, object]) -> None:
         calls = self._calls
         calls.ended_in_window = self._ended
         for number in list(calls.open):
@@ -45,9 +48,7 @@ class CallWindow(Window):
             calls.waiting.remove(first - 1)
             first -= 1
         self.steps = range(first, first + count)
-        ranges.mark(
-            markers.facts_mark(markers.CALLS, first=first, count=count, pid=os.getpid(), baseline_ms=baseline_ms)
-        )
+        ranges.mark(markers.facts_mark(markers.CALLS, first=first, count=count, pid=os.getpid(), **baseline))
 
     def is_complete(self) -> bool:
         while self._ended:

@@ -1,0 +1,67 @@
+"""Whether a run could have shown a finding that only the other run has."""
+
+from __future__ import annotations
+
+from stepsight.analysis.compare.run import Run
+from stepsight.analysis.findings import RULES
+from stepsight.summary import Summary
+from stepsight.summary.figures import Finding
+
+_RULES = {rule.id: rule for rule in RULES}
+# The fields of a kernel's row without which a rule of ncu's finds nothing.
+_COUNTERS = {
+    "low-occupancy": ("achieved_occupancy_pct", "verdict"),
+    "uncoalesced-access": ("excessive_sectors_pct",),
+}
+
+
+def blind_spot(finding: Finding, having: Run, lacking: Run) -> str | None:
+    """How the two captures differ, if that alone could explain why `lacking` has no such finding."""
+    rule, seen, unseen = _RULES.get(finding.id), having.summary, lacking.summary
+    cause = rule.cause if rule else None
+    if rule and rule.needs_ncu and not _has_counters(unseen, finding):
+        return "Only one side has the counters of Nsight Compute that they need"
+    if cause == "kernels" and _graphs_hide_more(unseen, seen):
+        return "CUDA graphs hide one side's kernels"
+    if cause == "copies" and _copies_lack_details(unseen):
+        return "One side doesn't say which copies are pageable"
+    if cause == "host" and _has_baseline(unseen) and not _has_baseline(seen):
+        return "One side has no baseline, and its idle time includes the profiler's"
+    if cause == "input" and not lacking.has_gpu and "data" not in unseen.phases:
+        return "One side marks no `data` phase"
+    if finding.id == "straggler" and not _compares_rank(unseen, finding.evidence.get("rank")):
+        return "One side did not record the slow rank beside others"
+    return None
+
+
+def _has_counters(summary: Summary, finding: Finding) -> bool:
+    """For the kernel that the finding names or, if that is gone, for any."""
+    named = [row for row in summary.kernel_rows if row.short_name == finding.evidence.get("kernel")]
+    fields = ("ncu_launches", *_COUNTERS.get(finding.id, ()))
+    return any(all(getattr(row, field) is not None for field in fields) for row in named or summary.kernel_rows)
+
+
+def _graphs_hide_more(summary: Summary, other: Summary) -> bool:
+    """Whether its graphs are opaque, and hide a tenth more of the GPU's work than the other's."""
+
+    def hidden_share(each: Summary) -> float:
+        hidden = each.gpu.graph_ms or 0.0
+        for finding in each.findings or ():
+            if isinstance(missing := finding.evidence.get("unseen_ms"), float):
+                hidden += missing
+        return hidden / (hidden + (each.gpu.kernel_ms or 0)) if hidden > 0 else 0
+
+    return hidden_share(summary) > hidden_share(other) + 0.1
+
+
+def _copies_lack_details(summary: Summary) -> bool:
+    return any(each.count and each.pageable_bytes is None for each in (summary.copies.h2d, summary.copies.d2h))
+
+
+def _has_baseline(summary: Summary) -> bool:
+    return bool(summary.serving.unprofiled_p50_ms if summary.serving else summary.steps.baseline_ms)
+
+
+def _compares_rank(summary: Summary, rank: object) -> bool:
+    recorded = [row.rank for row in summary.ranks.rows] if summary.ranks else []
+    return len(recorded) > 1 and rank in recorded
