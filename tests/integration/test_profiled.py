@@ -282,6 +282,7 @@ def test_scheduled_windows_of_lone_calls(monkeypatch):
     handler.close()
     assert spans() == [(2, 3), (12, 3), (22, 3)]
     assert all(each["serving"]["unprofiled_p50_ms"] >= 2 for each in windows())
+    assert windows()[-1]["spread"]["baseline_error_pct"] is not None
 
 
 @pytest.mark.parametrize("seed", range(3))

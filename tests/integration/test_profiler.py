@@ -35,6 +35,8 @@ def test_a_window_holds_its_steps_their_fetches_and_the_users_phases(capsys):
     assert phases_by_step() == {number: ["data", name] for number in (4, 5, 6)}
     assert summary.phases["data"].host_ms >= 30
     assert min(summary.steps.mean_ms, summary.steps.baseline_ms) >= 15
+    blocks = summary.steps.baseline_blocks_ms
+    assert summary.unprofiled.step_ms == pytest.approx(sum(blocks) / len(blocks), abs=0.001)
     assert summary.steps.slowdown_pct == pytest.approx(
         100 * (summary.steps.mean_ms / summary.steps.baseline_ms - 1), abs=0.01
     )

@@ -133,6 +133,7 @@ def test_a_stored_summary_opens_whole():
     assert opened == summarize(stored).to_dict()
     unmeasured = dict.fromkeys(opened["kernels"][0])
     assert opened["gpu"].pop("compute_capability") is None
+    assert (opened.pop("quiet_findings"), opened["steps"].pop("baseline_blocks_ms")) == ({}, None)
     assert set(opened.pop("unprofiled").values()) == {None}
     assert opened == dict.fromkeys(
         ("ncu", "serving", "findings", "breakdown", "ranks", "spread", "timeline", "phase_totals")

@@ -27,29 +27,39 @@ _STALLS = ("input", "copies", "communication")  # Causes whose time a profiler m
 
 
 def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses | None = None) -> list[Finding]:
-    """The findings, largest gain first. From ncu alone there is no window, and the kernels' time stands for it."""
+    """The findings, largest gain first. What the other rules found goes into `summary.quiet_findings`.
+
+    From ncu alone there is no window, and the kernels' time stands for it.
+    """
     facts = Facts(summary, counted, losses)
     window_ms = (summary.gpu.kernel_ms if summary.window_ms is None else summary.window_ms) or 0
     least_ms = window_ms * QUIET_BELOW_PCT / 100
     claims = [(rule, claim) for rule in RULES if (claim := rule.find(facts)) is not None]
+    costs = {rule.id: 0.0 for rule in RULES} | {rule.id: round(max(claim.lost_ms, 0), 6) for rule, claim in claims}
     for _, claim in claims:
         if claim.gpu_only and losses is not None:
             _limit_gain(claim, facts, most_ms=max(losses.slack_ms, least_ms * 1.001))
     if losses is not None:
         _yield_to_stalls(claims, facts, losses.doubtful_ms, least_ms)
-    return ranked(
+    whole_ms = window_ms if losses is None else losses.unprofiled_ms
+    if summary.unprofiled.step_ms and summary.steps.count:
+        whole_ms = summary.unprofiled.step_ms * summary.steps.count
+    findings = ranked(
         Finding(
             id=rule.id,
             lost_ms=round(claim.lost_ms, 6),
             message=claim.message,
             fix=claim.fix,
             title=claim.title,
-            lost_pct=pct(claim.lost_ms, window_ms if losses is None else losses.unprofiled_ms),
+            lost_pct=pct(claim.lost_ms, whole_ms),
             evidence={key: round(n, 4) if isinstance(n, float) else n for key, n in claim.evidence.items()},
         )
         for rule, claim in claims
         if claim.always_shown or claim.lost_ms >= least_ms > 0
     )
+    listed = {finding.id for finding in findings}
+    summary.quiet_findings = {id: cost for id, cost in costs.items() if id not in listed}
+    return findings
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

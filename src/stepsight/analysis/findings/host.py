@@ -119,7 +119,8 @@ def launch_bound(facts: Facts) -> Claim | None:
     in_long = sum(map(length, long.values())) / sum(map(length, losses.gaps.values()))
     kernels, kernel_ms = gpu.kernel_count or 0, gpu.kernel_ms or 0
     evidence: Evidence = {"idle_ms": losses.starved_ms, "kernels": kernels}
-    message = f"The GPU is idle for {facts.time(losses.starved_ms)}, with nothing queued"
+    idle_ms = losses.starved_ms if losses.profiler_ms is None else losses.launch_ms  # As the headline has it.
+    message = f"The GPU is idle for {facts.time(idle_ms)}, with nothing queued"
     if in_long > 0.5:
         title = "The GPU waits for host code"
         message += f". {in_long:.0%} of that is in gaps of over 1 ms"
