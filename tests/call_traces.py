@@ -9,8 +9,8 @@ def on(thread, events):
     return [event | {"tid": thread} for event in events]
 
 
-def window(first, count, end):
-    return own(markers.facts_mark(markers.CALLS, first=first, count=count), 0) + own(markers.WINDOW_END, end)
+def window(first, count, end, **facts):
+    return own(markers.facts_mark(markers.CALLS, first=first, count=count, **facts), 0) + own(markers.WINDOW_END, end)
 
 
 def call(number, start, end=None, outcome=markers.DONE):

@@ -282,7 +282,7 @@ def test_scheduled_windows_of_lone_calls(monkeypatch):
     handler.close()
     assert spans() == [(2, 3), (12, 3), (22, 3)]
     assert all(each["serving"]["unprofiled_p50_ms"] >= 2 for each in windows())
-    assert windows()[-1]["spread"]["baseline_error_pct"] is not None
+    assert all(each["serving"]["baseline_is_alike"] for each in windows())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -465,4 +465,6 @@ def test_calls_that_turn_slow_open_one_window_in_a_cool_down():
     (summary,) = handler.summaries
     assert 130 < summary.steps.first < 180
     assert summary.serving.unprofiled_p50_ms > 25
+    assert summary.serving.baseline_is_alike
+    assert summary.spread.baseline_error_pct is not None
     assert "calls of <lambda> slowed from" in " ".join(summary.notes)

@@ -156,10 +156,7 @@ def test_a_server_is_judged_by_latency_and_not_by_traffic():
     assert compare(before, quiet, fail_if_slower=0).gate.passed
     assert np.median(before.spread.step_ms) == pytest.approx(before.serving.latency.p50_ms)
     comparison = compare(before, recorded("calls-batch.pt.trace.json"), fail_if_slower=50)
-    assert comparison.basis == "unprofiled_latency"
-    assert (comparison.headline.verdict, comparison.gate.passed) == ("slower", False)
-    quiet.serving.unprofiled_p50_ms = None
-    assert compare(before, quiet).basis == "latency"
+    assert (comparison.basis, comparison.headline.verdict, comparison.gate.passed) == ("latency", "slower", False)
     per_call = sum(row.time.after_ms for row in comparison.kernels)
     assert per_call == pytest.approx(recorded("calls-batch.pt.trace.json").serving.gpu_ms_per_call, rel=0.02)
 

@@ -3,6 +3,7 @@
 from statistics import fmean, median
 from types import SimpleNamespace
 
+import call_traces
 import numpy as np
 import pytest
 from summaries import recorded, timed
@@ -43,7 +44,7 @@ def test_the_unprofiled_step_decides(before, after, change_pct, verdict):
 def test_a_doubtful_baseline_gets_a_caution():
     assert "before is slower than its window" in compare(timed(10, 40), timed(10, 10)).cautions[0]
     comparison = compare(window([10] * 10), window([]))
-    assert (comparison.basis, "no baseline after" in comparison.cautions[0]) == ("step", True)
+    assert (comparison.basis, "no usable baseline after" in comparison.cautions[0]) == ("step", True)
 
 
 def test_windows_that_share_a_baseline_are_judged_as_profiled():
@@ -84,6 +85,20 @@ def test_summaries_with_no_record_of_the_baselines_steps():
     again = recorded("compare-after.summary.json")
     again.unprofiled.step_ms *= 1.08  # Within what its window's steps scatter by.
     assert compare(after, again).headline.verdict == "same"
+
+
+def test_a_server_goes_by_its_unprofiled_latency_if_that_is_of_the_same_handler():
+    def server(baseline_ms, handler="f"):
+        facts = baseline_facts([baseline_ms + 0.1 * (number % 3) for number in range(40)], median)
+        calls = [call_traces.call(number, 1 + 30 * number, 21 + 30 * number) for number in range(4)]
+        return analyse(call_traces.window(0, 4, 200, **facts, baseline_handler=handler), *calls, kernel(2, 2, 3))
+
+    comparison = compare(server(10), server(15), fail_if_slower=5)
+    assert (comparison.basis, comparison.headline.verdict) == ("unprofiled_latency", "slower")
+    assert (comparison.gate.passed, any("stands in" in note for note in comparison.notes)) == (False, False)
+    comparison = compare(server(10), other := server(15, handler="health"))
+    assert (comparison.basis, comparison.headline.change_ms) == ("latency", 0)
+    assert any("another handler" in note for note in other.notes)
 
 
 def test_a_long_baseline_is_recorded_in_equal_blocks():

@@ -49,8 +49,10 @@ def test_each_report_says_which_figures_it_shows(baseline_ms, which, expected):
     assert logged["s/is_unprofiled"] == (which == "unprofiled")
 
 
-def test_a_server_leads_with_its_unprofiled_latency():
+def test_a_server_leads_with_the_unprofiled_latency_of_like_calls():
     summary = recorded("calls-batch.sqlite")
+    assert headlines(summary)[0][:2] == ("profiled latency", "69.59 ms")
+    summary.serving.baseline_is_alike = True
     assert [row[:2] for row in headlines(summary)[:2]] == [("latency", "51.71 ms"), ("profiled latency", "69.59 ms")]
     assert scalars(summary, "s")["s/gpu_busy_pct"] == summary.gpu.busy_pct
 

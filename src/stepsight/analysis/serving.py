@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from urllib.parse import unquote
+
 import numpy as np
 import pandas as pd
 from msgspec.structs import asdict
@@ -39,6 +41,10 @@ def serving_figures(scope: Scope, calls: Calls, phases: dict[str, Phase], has_gp
         notes.append("No call streamed a chunk, so there is no time to first chunk.")
     if figures.unprofiled_p50_ms is None:
         notes.append("Too few calls ended before the window to time, so the profiler's own slowdown is unknown.")
+    elif handler := markers.fact(calls.facts, "baseline_handler", unquote):
+        figures.baseline_is_alike = handler in counted["handler"].mode().tolist()
+        if not figures.baseline_is_alike:
+            notes.append("The calls before the window went mostly to another handler, so latency is given as profiled.")
     notes.append("Calls can overlap, so they have no unprofiled step time: compare their latency instead.")
     if has_gpu:
         _add_gpu_figures(figures, scope, notes)

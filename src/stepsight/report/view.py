@@ -9,7 +9,7 @@ from stepsight.report import findings
 from stepsight.summary import Summary
 from stepsight.summary.figures import Percentiles, Serving
 from stepsight.summary.formats import as_count, as_ms, as_pct, as_size, headline_span, per_unit, plural
-from stepsight.summary.headline import headline_figures, job_breakdown, profiler_overhead_ms
+from stepsight.summary.headline import headline_figures, job_breakdown, profiler_overhead_ms, unprofiled_latency_ms
 from stepsight.summary.unprofiled import ACTIVITY_OF_KERNELS
 
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
@@ -127,9 +127,12 @@ def _activity_detail(summary: Summary) -> str:
 
 
 def _serving_headlines(serving: Serving) -> list[Headline]:
-    rows = [Headline("profiled latency", as_ms(serving.latency.p50_ms), _tail(serving.latency))]
-    if serving.unprofiled_p50_ms is not None:
-        rows.insert(0, Headline("latency", as_ms(serving.unprofiled_p50_ms), "unprofiled median, before the window"))
+    rows, tail = [], _tail(serving.latency)
+    if unprofiled_ms := unprofiled_latency_ms(serving):
+        rows.append(Headline("latency", as_ms(unprofiled_ms), "unprofiled median, before the window"))
+    elif serving.unprofiled_p50_ms is not None:
+        tail += f"; earlier calls {as_ms(serving.unprofiled_p50_ms)}"
+    rows.append(Headline("profiled latency", as_ms(serving.latency.p50_ms), tail))
     if serving.first_chunk.p50_ms is not None:
         rows.append(Headline("first chunk", as_ms(serving.first_chunk.p50_ms), _tail(serving.first_chunk)))
     rows.append(

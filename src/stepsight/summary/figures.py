@@ -208,3 +208,4 @@ class Serving(Handler):
     shared_gpu_ms: float | None = None
     own_share_pct: float | None = None
     phase_totals: PhaseTotals | None = None  # Per call.
+    baseline_is_alike: bool | None = None  # The commonest handler was the same before the window as in it.

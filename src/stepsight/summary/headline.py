@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from stepsight.summary import Summary
+from stepsight.summary.figures import Serving
 
 
 class MainFigures(NamedTuple):
@@ -31,6 +32,11 @@ def profiled_figures(summary: Summary) -> MainFigures:
 def headline_figures(summary: Summary) -> MainFigures:
     known = {name: value for name, value in asdict(summary.unprofiled).items() if value is not None}
     return profiled_figures(summary)._replace(**known)
+
+
+def unprofiled_latency_ms(serving: Serving) -> float | None:
+    """The median before the window, if those calls are known to be like the window's. Traffic can change."""
+    return serving.unprofiled_p50_ms if serving.baseline_is_alike else None
 
 
 def profiler_overhead_ms(summary: Summary) -> float | None:

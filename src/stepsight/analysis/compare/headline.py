@@ -57,7 +57,7 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
         return basis, change
     elif old_base or new_base:
         lacking = _sides(not old_base, not new_base)
-        cautions.append(f"There is no baseline {lacking}, so the verdict includes the profiler's overhead.")
+        cautions.append(f"There is no usable baseline {lacking}, so the verdict includes the profiler's overhead.")
     estimates = before.estimate(old, before.spread.step_error_pct), after.estimate(new, after.spread.step_error_pct)
     notes.append(_noise_note(before.unit, estimates, drift))
     return basis, judge(*estimates, drift)

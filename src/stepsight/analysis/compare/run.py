@@ -9,6 +9,7 @@ from stepsight.analysis.noise import Estimate
 from stepsight.summary import Summary
 from stepsight.summary.comparison import Side, Unit
 from stepsight.summary.figures import Phase
+from stepsight.summary.headline import unprofiled_latency_ms
 from stepsight.summary.spread import Spread
 
 
@@ -51,7 +52,7 @@ class Run:
     def unprofiled_ms(self) -> float | None:
         """The same with no profiler."""
         summary = self.summary
-        return positive(summary.serving.unprofiled_p50_ms if summary.serving else summary.unprofiled.step_ms)
+        return positive(unprofiled_latency_ms(summary.serving) if summary.serving else summary.unprofiled.step_ms)
 
     @property
     def phases(self) -> dict[str, Phase]:

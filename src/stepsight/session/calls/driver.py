@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from statistics import median
+from statistics import median, mode
 from typing import NamedTuple
+from urllib.parse import quote
 
 from stepsight.capture import device, ranges
 from stepsight.capture.budget import SPENT
@@ -83,7 +84,7 @@ class CallDriver:
         self._retry: _Retry | None = None
         self._retry_if_empty: _Retry | None = None  # For the open window, unless it is a second try itself.
         self._live_starts_after: int | None = 0  # A number of calls, while the live counters are stopped.
-        self._durations: list[float] = []  # Of the latest unprofiled calls.
+        self._durations: list[tuple[str, float]] = []  # The handlers and seconds of the latest unprofiled calls.
 
     # These run on the job's threads.
 
@@ -271,7 +272,7 @@ class CallDriver:
     def _take_durations(self) -> None:
         for _ in range(len(self.calls.durations)):
             handler, seconds = self.calls.durations.popleft()
-            self._durations.append(seconds)
+            self._durations.append((handler, seconds))
             self._session.triggers.add_step_time(f"calls of {handler}", seconds)
         del self._durations[:-_BASELINE_CALLS]
 
@@ -312,7 +313,10 @@ class CallDriver:
         most = calls_so_far // 2  # The first half of the calls warm up.
         if trigger:
             most = self._session.triggers.baseline_limit or most
-        return baseline_facts([seconds * 1e3 for seconds in self._durations[-most:]], median) if most else {}
+        if not (most and self._durations):
+            return {}
+        handlers, seconds = zip(*self._durations[-most:], strict=True)
+        return {**baseline_facts([each * 1e3 for each in seconds], median), "baseline_handler": quote(mode(handlers))}
 
     def _close_window(self, why: str) -> Window:
         session = self._session
