@@ -40,6 +40,8 @@ _SERVER_POLL_S, _SERVER_READINGS = 0.05, 10
 class StepBudget:
     """The budget of a window of steps. The job's thread tells it of the steps, and a thread of its own watches.
 
+    The two share no lock, which a fork or a signal handler could find held. A race only blurs an estimate.
+
     Attributes:
         is_spent: Whether recording has been cut off, or should be at once.
     """
@@ -47,7 +49,6 @@ class StepBudget:
     def __init__(self, max_memory_gb: float | None) -> None:
         self._limit = math.inf if max_memory_gb is None else max_memory_gb * _TRAINING_BYTES_PER_GB
         self._gpus = device.in_use()
-        self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self.is_spent = False
@@ -68,6 +69,7 @@ class StepBudget:
 
     def watch(self, cut: Callable[[], None]) -> None:
         """Once the budget is spent, `cut` is called on another thread, again and again until `stop`."""
+        self._totals = device.allocator_totals(self._gpus)
         self._thread = threading.Thread(target=self._run, args=(cut,), name="stepsight-budget", daemon=True)
         self._thread.start()
 
@@ -78,10 +80,8 @@ class StepBudget:
 
     def count_kernels(self, on: bool) -> None:
         """Say whether the profiler is tracing CUDA, and keeps its records in this process."""
-        with self._lock:
-            self._count_allocations()
-            self._counts_kernels, self._heap_at_step_end = on, None
-            self._heap_peak, self._step_began = 0, time.monotonic()
+        self._counts_kernels, self._heap_at_step_end = on, None
+        self._heap_peak, self._step_began = 0, time.monotonic()
 
     def count_range(self) -> None:
         self._counted_bytes += _RANGE_BYTES
@@ -113,15 +113,13 @@ class StepBudget:
 
     def count_operators(self, on: bool) -> None:
         """Say whether the profiler is recording operators and their shapes."""
-        with self._lock:
-            self._count_allocations()
-            self._detail = None
-            if on:
-                self._detail = _DetailStart(
-                    at=time.monotonic(),
-                    heap_ceiling=heap_bytes() + self._heap_swing,
-                    gpu_ceiling=self._totals.peak_reserved_bytes + self._spare_gpu_bytes,
-                )
+        self._detail = None
+        if on:
+            self._detail = _DetailStart(
+                at=time.monotonic(),
+                heap_ceiling=heap_bytes() + self._heap_swing,
+                gpu_ceiling=device.allocator_totals(self._gpus).peak_reserved_bytes + self._spare_gpu_bytes,
+            )
 
     def _run(self, cut: Callable[[], None]) -> None:
         with attempt_quietly("watch the window's budget"):
@@ -131,15 +129,14 @@ class StepBudget:
                     cut()
 
     def _is_over(self) -> bool:
-        with self._lock:
-            self._count_allocations()
-            heap, detail = heap_bytes(), self._detail
-            if detail is None:
-                self._heap_peak = max(self._heap_peak, heap)
-                return self._counted_bytes > self._limit
-            operator_bytes = min(heap - detail.heap_ceiling, (time.monotonic() - detail.at) * _MOST_BYTES_PER_S)
-            holds_tensors = self._totals.peak_reserved_bytes > detail.gpu_ceiling
-            return holds_tensors or max(self._counted_bytes, self._heap_growth + operator_bytes) > self._limit
+        self._count_allocations()
+        heap, detail = heap_bytes(), self._detail
+        if detail is None:
+            self._heap_peak = max(self._heap_peak, heap)
+            return self._counted_bytes > self._limit
+        operator_bytes = min(heap - detail.heap_ceiling, (time.monotonic() - detail.at) * _MOST_BYTES_PER_S)
+        holds_tensors = self._totals.peak_reserved_bytes > detail.gpu_ceiling
+        return holds_tensors or max(self._counted_bytes, self._heap_growth + operator_bytes) > self._limit
 
     def _count_allocations(self) -> None:
         before, self._totals = self._totals, device.allocator_totals(self._gpus)

@@ -33,8 +33,7 @@ class LineSampler:
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread.is_alive():  # It isn't in a forked child.
-            self._thread.join()
+        self._thread.join()
 
     def _run(self) -> None:
         with attempt_quietly("sample the job's line"):

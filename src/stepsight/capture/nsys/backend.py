@@ -128,7 +128,7 @@ class NsysBackend(Backend):
         self._operators.set(on)
 
     def leave_to_parent(self) -> None:
-        self._operators.stop()
+        self._operators.leave_to_parent()
 
     def take_turn(self) -> bool:
         if not self._lock_session():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.budget import StepBudget
 from stepsight.capture.torch.operators import OperatorSwitch
-from stepsight.capture.torch.state import before_other_profilers, force_stop, torch_profiler_in_use
+from stepsight.capture.torch.state import before_other_profilers, force_stop, mute_inherited, torch_profiler_in_use
+from stepsight.system import main_thread
 
 
 class NvtxOperators:
@@ -21,6 +23,7 @@ class NvtxOperators:
         self.budget = StepBudget(max_memory_gb)
         self._switch: OperatorSwitch | None = None  # While it runs.
         self._running = ExitStack()
+        self._unhook: Callable[[], None] = lambda: None
 
     def start(self) -> str | None:
         """Start with operators switched off, or return the reason why it can't."""
@@ -39,7 +42,8 @@ class NvtxOperators:
             with device.on_job_gpu():
                 torch.autograd.profiler.emit_nvtx(record_shapes=True).__enter__()
             switch.turn_off()
-            undo.callback(before_other_profilers(self.stop))
+            self._unhook = before_other_profilers(self.stop)
+            undo.callback(self._unhook)
             self.budget.watch(switch.interrupt)
             undo.callback(self.budget.stop)
             self._switch, self._running = switch, undo.pop_all()
@@ -52,6 +56,12 @@ class NvtxOperators:
             self._switch.turn_on()
         else:
             self._switch.turn_off()
+
+    def leave_to_parent(self) -> None:
+        if self._switch is not None:
+            self._unhook()
+            main_thread.cancel()
+            mute_inherited(traces_gpu=False)
 
     def stop(self) -> None:
         self._switch = None
