@@ -48,15 +48,14 @@ def decode(decoder: Callable[[bytes], _T], text: bytes) -> _T:
             malformed = re.match(r"JSON is malformed.*\(byte (\d+)\)", str(error))
             if malformed is None:
                 raise
-        text = escape(text, _event_start(text, int(malformed[1])))
+        text = escape(text, _last_sound_place(text, int(malformed[1])))
     return decoder(text)
 
 
-def _event_start(text: bytes, position: int) -> int:
-    """Where the last event before a position opens, or else 0."""
-    key = text.rfind(b'"ph":', 0, position)
-    brace = text.rfind(b"{", 0, max(key, 0))
-    return brace if brace >= 0 and not text[brace + 1 : key].strip() else 0
+def _last_sound_place(text: bytes, error: int) -> int:
+    """A position shortly before an error that is in no string: the brace or comma before an event's `ph`."""
+    key = max(text.rfind(b'"ph":', 0, error), 0)
+    return max(text.rfind(b"{", 0, key), text.rfind(b",", 0, key), 0)
 
 
 def _escape_names(text: bytes, start: int) -> bytes:
