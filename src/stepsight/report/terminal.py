@@ -33,6 +33,7 @@ _DETAILS = (
     _Detail(explained=1, fixed=3, phases=5, kernels=3, advice=2),
     _Detail(explained=1, fixed=2, phases=5, kernels=3, advice=0),
     _Detail(explained=1, fixed=1, phases=5, kernels=3, advice=0),
+    _Detail(explained=1, fixed=1, phases=3, kernels=2, advice=0),
 )
 
 

@@ -86,7 +86,7 @@ def headlines(summary: Summary) -> list[Headline]:
     if tensor.unknown_time_pct is not None:
         unknown += f"; {as_pct(tensor.unknown_time_pct)} is unknown"
     exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} with no kernel running"
-    summed = f", summed over {len(gpu.devices)} GPUs" if len(gpu.devices) > 1 else ""
+    summed = f" on {len(gpu.devices)} GPUs" if len(gpu.devices) > 1 else ""
     tensor_rows = [
         Headline("tensor-core time", as_pct(tensor.kernel_time_pct), unknown),
         Headline("tensor activity", as_pct(main.tensor_active_pct), _activity_detail(summary)),
