@@ -78,7 +78,7 @@ def test_the_deadline_is_within_the_documented_25_seconds():
     assert sigterm.GRACE_S + sigterm._KILL_DELAY_S < 25
 
 
-@pytest.mark.parametrize("step", [2, 4], ids=["in the window", "during its analysis"])
+@pytest.mark.parametrize("step", [2, 5], ids=["in the window", "during its analysis"])
 def test_a_rank_that_waits_in_a_collective_ends_by_the_signal(step):
     join = "torch.distributed.init_process_group('gloo', f'file://{os.getcwd()}/store', rank=%d, world_size=2)"
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -88,7 +88,7 @@ def test_a_rank_that_waits_in_a_collective_ends_by_the_signal(step):
             assert status_after_sigterm(job, env=env) == -signal.SIGTERM
         finally:
             peer.kill()
-    if step == 4:
+    if step == 5:
         wait_for(windows)
         assert spans() == [(1, 3)]
 

@@ -20,7 +20,7 @@ from stepsight.session.triggers import Triggers
         ({"skip": None}, [0, 9], [(1, 3), (10, 3)]),
         ({"skip": 10}, [2], [(3, 3), (10, 3)]),
         ({"skip": 10}, [7], [(8, 3)]),  # It takes the place of a window that it overlaps.
-        ({"skip": 10}, [10], [(10, 3), (13, 3)]),
+        ({"skip": 10}, [10], [(10, 3), (14, 3)]),  # It waits for the detail step.
         ({"skip": 2, "every": 8}, [8], [(2, 3), (9, 3), (18, 3)]),
         ({"skip": None, "every": 9}, [], [(9, 3), (18, 3)]),
     ],
