@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import JOBS, PYTHON, STEPSIGHT, run, windows
+from support import JOBS, PYTHON, ROOT, STEPSIGHT, run, windows
 
 from stepsight.capture.budget import SPENT
 
@@ -26,7 +26,7 @@ def test_the_detail_names_the_timed_steps_operator_and_line(tool, model, nsys):
 
 
 def large(case, tool="torch"):
-    done = run(*STEPSIGHT, "run", "--tool", tool, "--", PYTHON, JOBS / "large_windows.py", case)
+    done = run(*STEPSIGHT, "run", "--tool", tool, "--", PYTHON, ROOT / "benchmarks" / "budget.py", case)
     (summary,) = windows()
     print(case, tool, done.stdout, summary["steps"], summary["gpu"], summary["notes"])
     cost = json.loads(done.stdout)

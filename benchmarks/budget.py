@@ -1,4 +1,15 @@
-"""Jobs whose windows would cost too much, on a GPU: `large_windows.py CASE` prints what the window cost, as JSON."""
+"""What a window costs a job that is too large for its budget, as JSON.
+
+    python benchmarks/budget.py CASE
+
+    peak_mb, kept_mb  the process's growth, at its most and once the window is summarized
+    stall_s           what the slowest step took over the usual, `step_s`
+    lost_s            the same over all the steps
+
+The `operators` cases run on the CPU too. The others need a GPU.
+"""
+
+from __future__ import annotations
 
 import itertools
 import json
@@ -6,6 +17,7 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -13,49 +25,51 @@ import torch
 import stepsight
 
 PROCESS = psutil.Process()
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+Figures = dict[str, float]
 
 
 class Memory:
     """The process's growth in MB, from now on."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.before = self.peak = PROCESS.memory_info().rss
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def _watch(self):
+    def _watch(self) -> None:
         while True:
             self.peak = max(self.peak, PROCESS.memory_info().rss)
             time.sleep(0.01)
 
-    def figures(self):
+    def figures(self) -> Figures:
         return {"peak_mb": (self.peak - self.before) >> 20, "kept_mb": (PROCESS.memory_info().rss - self.before) >> 20}
 
 
-def train(step):
-    """The stall is all the time that the steps took over their usual."""
+def train(step: Callable[[], object]) -> Figures:
     step()
     memory, ends = Memory(), []
     with stepsight.Profiler(skip=4, count=5) as profiler:
         for _ in profiler.steps(range(12)):
             step()
-            torch.cuda.synchronize()
+            getattr(torch, DEVICE).synchronize()
             ends.append(time.perf_counter())
     times = [end - start for start, end in itertools.pairwise(ends)]
     usual = statistics.median(times[:3])
     return {**memory.figures(), "step_s": usual, "stall_s": max(times) - usual, "lost_s": sum(times) - usual * 11}
 
 
-def operators(count):
-    x = torch.ones(4, device="cuda")
+def operators(count: int) -> Figures:
+    x = torch.ones(4, device=DEVICE)
 
-    def step():
+    def step() -> None:
         for _ in range(count):
             x + 1
 
     return train(step)
 
 
-def graphs():
+def graphs() -> Figures:
     x = torch.ones(4, device="cuda")
     x.add_(1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -64,7 +78,7 @@ def graphs():
     return train(lambda: [graph.replay() for _ in range(60)])
 
 
-def vmap(fills):
+def vmap(*, fills: bool) -> Figures:
     """Each step's tensors add up to several times what is free, if the job `fills` 90% of the GPU."""
     free, total = torch.cuda.mem_get_info()
     ballast = torch.empty(int(free - total * 0.1) if fills else 0, dtype=torch.uint8, device="cuda")
@@ -72,7 +86,7 @@ def vmap(fills):
     return train(lambda: [torch.vmap(lambda row: row.sin().sum())(x) for _ in range(30)]) | {"ballast": len(ballast)}
 
 
-def generate():
+def generate() -> Figures:
     """128 tokens from a Llama of 1B parameters."""
     import transformers
 
@@ -82,7 +96,7 @@ def generate():
     prompt = torch.ones(1, 16, dtype=torch.long, device="cuda")
 
     @stepsight.profiled(skip=2, count=20)
-    def reply():
+    def reply() -> object:
         return model.generate(prompt, min_new_tokens=128, max_new_tokens=128, do_sample=False).tolist()
 
     reply()
@@ -102,4 +116,6 @@ CASES = {
     "vmap-small": lambda: vmap(fills=False),
     "generate": generate,
 }
-print(json.dumps(CASES[sys.argv[1]]()))
+
+if __name__ == "__main__":
+    print(json.dumps(CASES[sys.argv[1]]()))
