@@ -4,6 +4,7 @@
 
 A launch-bound job's step time is too noisy to show half a percent, so this times the code itself: Lightning's calls of
 every callback's hooks, stepsight's patches, and the thread that reads the counters. It is meant for a GPU.
+The figure is an upper bound, since the patches also spare Lightning some work outside those hooks.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from lightning.pytorch.trainer import call
 from overhead import interval
 from overhead_job import MODELS, ON_THE_CPU
 
-from stepsight.frontends.lightning.steps import _ProfilerPatch
+from stepsight.frontends.lightning.steps import _ProfilerPatch, _Shortcut
 from stepsight.lightning import StepsightCallback
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
@@ -37,15 +38,15 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds, self._running = 0.0, False
 
-    def timing(self, function: Callable[..., None]) -> Callable[..., None]:
+    def timing(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> None:
+        def timed(*args: Any, **kwargs: Any) -> Any:
             if self._running:
                 return function(*args, **kwargs)
             self._running, began = True, time.perf_counter()
-            function(*args, **kwargs)
+            result = function(*args, **kwargs)
             self._running, self.seconds = False, self.seconds + time.perf_counter() - began
-            return None
+            return result
 
         return timed
 
@@ -77,7 +78,8 @@ def fit(watch: Stopwatch, *callbacks: pl.Callback) -> list[float]:
 def main() -> None:
     watch = Stopwatch()
     call._call_callback_hooks = watch.timing(call._call_callback_hooks)
-    _ProfilerPatch.__call__ = watch.timing(_ProfilerPatch.__call__)
+    for patch in (_ProfilerPatch, _Shortcut):
+        patch.__call__ = watch.timing(patch.__call__)
     rounds = [(fit(watch), fit(watch, pl.Callback()), fit(watch, StepsightCallback(None))) for _ in range(ROUNDS)]
     print(f"a step with no callback: {statistics.mean(bare[0] for bare, _, _ in rounds) / 1e3:.2f} ms; 95% intervals")
     print("  an empty callback:", interval([empty[1] - bare[1] for bare, empty, _ in rounds], " µs"))

@@ -35,6 +35,7 @@ SAFETY_NET = (
     *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
     *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),
     *(f"frontends.lightning.steps._ProfilerPatch.{name}" for name in ("__call__", "_handle")),
+    "frontends.lightning.steps._Shortcut.__call__",
     "frontends.lightning.steps.LightningSteps.pause",
 )
 SERVER_PARTS = (

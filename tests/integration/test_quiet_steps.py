@@ -8,7 +8,7 @@ import pytest
 from jobs import tiny
 from support import phases_by_step, spans
 
-from stepsight.frontends.lightning.steps import _ProfilerPatch
+from stepsight.frontends.lightning.steps import _ProfilerPatch, _Shortcut
 from stepsight.lightning import StepsightCallback
 
 PHASES = ["data", "to_device", "forward", "backward", "optimizer"]
@@ -39,10 +39,10 @@ def test_a_window_armed_among_quiet_steps_has_every_phase(profiler):
 def test_a_quiet_step_runs_few_of_stepsights_functions_before_and_after_a_window():
     callback, calls, counts = StepsightCallback(skip=40, count=2, live_interval_s=None), [], {}
     package = str(Path(sys.modules["stepsight"].__file__).parent)
+    filters = [patch.__call__.__code__ for patch in (_Shortcut, _ProfilerPatch)]  # They pass on few of the actions.
 
     def count(frame, event, argument):
-        is_filter = frame.f_code is _ProfilerPatch.__call__.__code__  # It sees each action, and passes on few.
-        if event == "call" and frame.f_code.co_filename.startswith(package) and not is_filter:
+        if event == "call" and frame.f_code.co_filename.startswith(package) and frame.f_code not in filters:
             calls.append(frame.f_code.co_name)
 
     def at_end(trainer, step):

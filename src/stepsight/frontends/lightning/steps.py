@@ -7,6 +7,7 @@ of both, and of every hook, so its `start` and `stop` are patched. The profiler 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,6 +58,22 @@ class _ProfilerPatch(MethodPatch):
             self._driver.fail(_FOLLOW, error)
 
 
+class _Shortcut(MethodPatch):
+    """Stands in for `profile` of Lightning's default profiler, which does nothing but call `start` and `stop`.
+
+    A step has dozens of actions. Those that neither patch handles skip both, which saves 1% of a launch-bound step.
+    """
+
+    def __init__(self, profiler: Any, start: _ProfilerPatch, stop: _ProfilerPatch) -> None:
+        super().__init__(profiler, "profile")
+        self._start, self._stop = start, stop
+
+    def __call__(self, action_name: str) -> AbstractContextManager[object]:
+        if action_name.endswith(self._start.names) or action_name.endswith(self._stop.names):
+            return self.original(action_name)
+        return nullcontext(action_name)
+
+
 class LightningSteps:
     """Turns the actions of one Trainer's loop into a driver's steps and phases, until `remove` is called."""
 
@@ -91,7 +108,10 @@ class LightningSteps:
         )
         self._start = _ProfilerPatch(trainer.profiler, "start", starts, driver)
         self._stop = _ProfilerPatch(trainer.profiler, "stop", stops, driver)
-        install_all([self._start, self._stop])
+        patches: list[MethodPatch] = [self._start, self._stop]
+        if _does_nothing(trainer.profiler) and trainer.lightning_module.automatic_optimization:
+            patches.append(_Shortcut(trainer.profiler, self._start, self._stop))
+        self._patches = install_all(patches)
 
     def pause(self) -> None:
         """A step that is still open was skipped by a hook that returned -1, or was a fetch that found no batch."""
@@ -103,8 +123,8 @@ class LightningSteps:
             self._driver.pause()
 
     def remove(self) -> None:
-        self._start.remove()
-        self._stop.remove()
+        for patch in self._patches:
+            patch.remove()
 
     def _begin_step(self, already_counted: bool = False) -> None:
         if self._batch == "running":  # The step method takes the loader's iterator, and fetches by itself.
@@ -166,3 +186,8 @@ class LightningSteps:
     def _after_optimizer(self) -> None:
         self._optimizing = False
         self._leave("optimizer")
+
+
+def _does_nothing(profiler: Any) -> bool:
+    """Whether it is Lightning's default, and no other library has patched it."""
+    return type(profiler).__name__ == "PassThroughProfiler" and not vars(profiler).keys() & {"start", "stop", "profile"}
