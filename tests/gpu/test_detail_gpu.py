@@ -31,6 +31,7 @@ def large(case, tool="torch"):
     print(case, tool, done.stdout, summary["steps"], summary["gpu"], summary["notes"])
     cost = json.loads(done.stdout)
     assert cost["peak_mb"] < 1000
+    assert cost["kept_mb"] < 50 + cost["peak_mb"] / 4
     assert summary["gpu"]["kernel_count"] > 0
     return summary, " ".join(summary["notes"])
 

@@ -6,6 +6,8 @@ import ctypes
 import functools
 from contextlib import suppress
 
+_UNUSED_HEAP_BYTES = 100_000  # With less in glibc's heap, another allocator, such as tcmalloc, has taken over.
+
 
 class _HeapFigures(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
@@ -21,24 +23,21 @@ class _HeapFigures(ctypes.Structure):
 
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
-    """None on other systems, and where another allocator, such as tcmalloc, has taken over `malloc`."""
     with suppress(OSError):
-        glibc = ctypes.CDLL("libc.so.6")
-        own, in_use = (ctypes.cast(library.malloc, ctypes.c_void_p).value for library in (glibc, ctypes.CDLL(None)))
-        if own == in_use:
-            return glibc
+        return ctypes.CDLL("libc.so.6")
     return None
 
 
 def heap_bytes() -> int:
     """What is allocated now. Before glibc 2.33, and with other allocators, the resident size stands in for it."""
-    if (mallinfo2 := getattr(_glibc(), "mallinfo2", None)) is None:
-        import psutil
+    if (mallinfo2 := getattr(_glibc(), "mallinfo2", None)) is not None:
+        mallinfo2.restype = _HeapFigures
+        figures = mallinfo2()
+        if (allocated := int(figures.uordblks + figures.hblkhd)) > _UNUSED_HEAP_BYTES:
+            return allocated
+    import psutil
 
-        return int(psutil.Process().memory_info().rss)
-    mallinfo2.restype = _HeapFigures
-    figures = mallinfo2()
-    return int(figures.uordblks + figures.hblkhd)
+    return int(psutil.Process().memory_info().rss)
 
 
 def release_freed_memory() -> None:
