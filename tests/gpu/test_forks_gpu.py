@@ -26,7 +26,7 @@ def test_under_nsys_a_forked_worker_gets_its_kernels_from_torch(nsys):
     assert [(each["source"]["tool"], each["gpu"]["kernel_count"]) for each in windows()] == [("torch", 3)] * 2
 
 
-@pytest.mark.parametrize("step", [2, 4], ids=["inside the window", "after it"])
+@pytest.mark.parametrize("step", [2, 5], ids=["inside the window", "after it"])
 def test_a_child_stays_small_marks_steps_of_its_own_and_exits(step):
     job = f"""
         import os, sys, psutil, torch, stepsight

@@ -46,7 +46,7 @@ def test_loss_and_weights_are_unchanged_and_only_the_window_synchronizes(monkeyp
 
     (bare, bare_waits), (profiled, waits) = outcome(), outcome(StepsightCallback(skip=8, count=3))
     assert profiled == bare
-    assert waits - bare_waits == {8, 11}
+    assert waits - bare_waits == {8, 11, 12}  # Its start, the end of its timed steps, and the end of its detail.
 
 
 def test_validation_and_epochs_add_no_kernels_to_a_window():

@@ -145,7 +145,7 @@ def test_a_healthy_ncu_lets_the_job_start_children_and_end_by_itself(site, start
 def test_deep_keeps_its_first_pass(site, start, stand_in, recorded_nsys, measured):
     stand_in("gpt-bf16-step.ncu-rep", launches=269)
     job = start("--deep --no-server --skip 1 --count 3")
-    job.tell("for _ in range(4): step()")
+    job.tell("for _ in range(5): step()")
     assert job.process.stdout.readline()  # The second run's pid.
     job.do("step(); step()" if measured else "pass")
     site.send(signal.SIGKILL, is_ncu_itself)
