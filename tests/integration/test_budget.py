@@ -136,7 +136,7 @@ def test_a_servers_window_is_spent_by_many_kernels_or_lasting_growth_but_not_by_
     del request
     allocator.append(device.AllocatorTotals(allocations=100_000))
     assert not kernels.is_spent()
-    allocator.append(device.AllocatorTotals(allocations=200_000))
+    allocator.append(device.AllocatorTotals(allocations=300_000))
     assert kernels.is_spent()
 
 

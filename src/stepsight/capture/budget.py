@@ -25,7 +25,7 @@ SPENT = "the window's budget, max_memory_gb, was spent"
 
 # The bytes of records for each GB of `max_memory_gb`. A training job's are set by the stall, which a server is spared.
 _TRAINING_BYTES_PER_GB = 40e6
-_SERVER_BYTES_PER_GB = 60e6
+_SERVER_BYTES_PER_GB = 90e6
 
 _KERNEL_BYTES = 330  # With its launch.
 _RANGE_BYTES = 500
@@ -44,6 +44,7 @@ class StepBudget:
 
     Attributes:
         is_spent: Whether recording has been cut off, or should be at once.
+        timed_steps_have_operators: Whether the profiler now records operators outside the detail too.
     """
 
     def __init__(self, max_memory_gb: float | None) -> None:
@@ -51,7 +52,7 @@ class StepBudget:
         self._gpus = device.in_use()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        self.is_spent = False
+        self.is_spent = self.timed_steps_have_operators = False
 
         self._totals = self._first_totals = device.allocator_totals(self._gpus)
         self._counts_kernels = False
@@ -88,7 +89,8 @@ class StepBudget:
 
     def end_timed_step(self) -> None:
         heap, now = heap_bytes(), time.monotonic()
-        if self._heap_at_step_end is not None and self._gpus and self._counts_kernels:
+        is_recording = self.timed_steps_have_operators or (self._gpus and self._counts_kernels)
+        if self._heap_at_step_end is not None and is_recording:
             self._heap_growth += heap - self._heap_at_step_end
         self._heap_swing = max(self._heap_swing, self._heap_peak - heap)
         self._heap_at_step_end, self._heap_peak = heap, 0
@@ -141,7 +143,7 @@ class StepBudget:
     def _count_allocations(self) -> None:
         before, self._totals = self._totals, device.allocator_totals(self._gpus)
         allocations = max(self._totals.allocations - before.allocations, 0)  # The job can reset the statistics.
-        if self._detail is not None:
+        if self._detail is not None or self.timed_steps_have_operators:
             self._counted_bytes += allocations * _OPERATOR_BYTES
         elif self._counts_kernels:
             self._counted_bytes += allocations * _KERNEL_BYTES

@@ -137,9 +137,24 @@ def world_size() -> int:
     return _of_job("get_world_size", "WORLD_SIZE") or 1
 
 
+def collectives_run_on_cpu() -> bool:
+    """Whether the job's ranks communicate through gloo or MPI, whose collectives launch no kernels."""
+    if (distributed := _distributed()) is None or distributed.get_world_size() == 1:
+        return False
+    kind = "cuda" if in_use() else "cpu"
+    return any(f"{kind}:{backend}" in distributed.get_backend_config() for backend in ("gloo", "mpi"))
+
+
 def _of_job(function: str, variable: str) -> int | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if (distributed := _distributed()) is not None:
         return int(getattr(distributed, function)())
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else None
+
+
+def _distributed() -> Any:
+    """`torch.distributed`, if the job has a process group."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed
+    return None

@@ -62,7 +62,7 @@ class TorchBackend(Backend):
     """Records the thread that starts it, which must also be the one to stop it.
 
     One profiler runs for the whole window. Outside the detail its operators are switched off, which leaves CUDA's
-    activity and stepsight's ranges.
+    activity and stepsight's ranges. The exception is a job on gloo or MPI, whose collectives torch takes for operators.
 
     `give_way` is called when the job starts a torch profiler of its own, and must close the window at once.
     """
@@ -79,6 +79,9 @@ class TorchBackend(Backend):
         self._gpu = next(iter(device.in_use()), None)
         self._open: dict[int, Any] = {}
         self._paused = self._was_cut = False
+        # With operators recorded, torch would keep the tensors of vmap and jvp alive through all the timed steps.
+        self._is_light = not device.collectives_run_on_cpu() or has_used_transforms()
+        self._in_timed_steps = True
         self._samples: list[tuple[int, str]] = []
         self._switch = OperatorSwitch(self._budget, lambda line: self._samples.append((time.perf_counter_ns(), line)))
         self._unhook: Callable[[], None] = lambda: None
@@ -100,6 +103,7 @@ class TorchBackend(Backend):
             undo.callback(self._end_open_ranges)
             undo.callback(self.set_paused, False)
             self._switch.turn_off()
+            self._switch.hold_on(not self._is_light)
             self._warm_up()
             ranges.recorder = self._begin
             undo.callback(setattr, ranges, "recorder", None)
@@ -123,12 +127,15 @@ class TorchBackend(Backend):
             if not paused:
                 self._warm_up()
         self._budget.count_kernels(not paused)
+        self._switch.hold_on(self._in_timed_steps and not self._is_light and not paused)
 
     def end_timed_step(self) -> bool:
         self._budget.end_timed_step()
         return self._budget.has_room_for_a_step()
 
     def prepare_detail(self) -> str | None:
+        self._in_timed_steps = False
+        self._switch.hold_on(False)
         if self._gpu is not None and has_used_transforms() and not self._budget.has_room_for_all_tensors():
             return "torch would keep the tensors of vmap and jvp alive, and the GPU may have no room for them"
         return self._switch.why_unsafe()
@@ -179,7 +186,7 @@ class TorchBackend(Backend):
             "times": [at - self._clock_origin for at, _ in self._samples],
             "at": [numbers[line] for _, line in self._samples],
         }
-        metadata: dict[str, object] = {markers.SITES_KEY: sites, markers.LIGHT_KEY: True}
+        metadata: dict[str, object] = {markers.SITES_KEY: sites, markers.LIGHT_KEY: self._is_light}
         if device.world_size() > 1:  # Other tools look for the rank here.
             metadata["distributedInfo"] = {"rank": device.global_rank(), "world_size": device.world_size()}
         for key, value in metadata.items():

@@ -25,6 +25,7 @@ class OperatorSwitch:
         self._autograd, self._budget, self._on_line = torch.autograd, budget, on_line
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._sampler: LineSampler | None = None  # While it is on.
+        self._held_on = False
 
     def why_unsafe(self) -> str | None:
         """The reason why a step's operators could take the window past its budget, if there is one."""
@@ -46,13 +47,19 @@ class OperatorSwitch:
             sampler.stop()
             self._budget.count_operators(False)
 
+    def hold_on(self, on: bool) -> None:
+        """Let the profiler see operators in the timed steps too, with no lines."""
+        self._held_on = on
+        self._budget.timed_steps_have_operators = on
+        self._settle()
+
     @contextmanager
     def briefly_on(self) -> Iterator[None]:
         self._autograd._enable_record_function(True)
         try:
             yield
         finally:
-            self._autograd._enable_record_function(self._sampler is not None and not self._budget.is_spent)
+            self._settle()
 
     def interrupt(self) -> None:
         """Turn it off from another thread, in the middle of a step."""
@@ -67,6 +74,10 @@ class OperatorSwitch:
         finally:
             main_thread.cancel()
             self._autograd._enable_record_function(True)
+
+    def _settle(self) -> None:
+        is_wanted = self._held_on or self._sampler is not None
+        self._autograd._enable_record_function(is_wanted and not self._budget.is_spent)
 
     def _set(self, on: bool) -> None:
         self._autograd._enable_record_function(on)
