@@ -49,9 +49,10 @@ def test_a_folder_that_fills_turns_read_only_or_vanishes_costs_only_those_window
     job.do("leave(); front_end.close()")
     remount(OUT, "rw")
 
-    assert job.do("window()") == 18
+    steps = 4 if kind == "loop" else 3  # A window's, with its detail.
+    assert job.do("window()") == 6 * steps
     assert job.end() == STATUS
-    assert [summary["steps"]["first"] for summary in windows()] == [0, 15]
+    assert [summary["steps"]["first"] for summary in windows()] == [0, 5 * steps]
     site.check()
 
 

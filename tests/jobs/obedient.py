@@ -57,6 +57,8 @@ def enter():
 def leave():
     for _ in range(COUNT - 1):
         step()
+    if getattr(Window.active, "awaits_detail", False):
+        step()
     while Window.active is not None:
         time.sleep(0.01)
 
