@@ -119,7 +119,7 @@ def test_later_windows_are_skipped_with_one_warning(stand_in):
 @pytest.mark.parametrize("tool", ["ncu", "torch", "nsys"])
 def test_the_job_can_end_after_its_window(stand_in, nsys, tool):
     done = run(*STEPSIGHT, "run", "--tool", tool, "--stop-after-window", "--", *loop(status=5))
-    assert done.stdout.endswith("step 3\n")
+    assert done.stdout.endswith("step 4\n")  # The window's detail.
     assert len(windows()) == 1
 
 
@@ -306,7 +306,7 @@ def test_deep_logs_once_to_a_live_run_which_then_ends_well(stand_in, recorded_ns
     with WandbServer(state="running") as server:
         run(*DEEP, "--upload-raw", "--", PYTHON, job, env=server.environment)
     history = server.streamed("wandb-history.jsonl")
-    assert [row["loss"] for row in history if "loss" in row] == [0, 1, 2, 3]
+    assert [row["loss"] for row in history if "loss" in row] == [0, 1, 2, 3, 4]
     assert [row["stepsight/ncu_coverage_pct"] for row in history if "stepsight/step_ms" in row] == [100]
     assert [post["exitcode"] for post in server.stream if "exitcode" in post] == [0]
     assert json.loads(server.uploads["summary.json"]) == windows()[0]

@@ -276,9 +276,9 @@ class StepDriver:
 
     def _end_run(self, error: BaseException | None, timeout_s: float) -> None:
         session = self.session
+        session.live.stop()  # First, since a tracker's run that has ended takes only one more delivery of readings.
         self.interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
         session.triggers.stop_listening()
-        session.live.stop()
         if not self._rank:
             self._windows.warn_if_no_window(self._next_number, advise=error is None)
         if error is not None or timeout_s < ANALYSIS_TIMEOUT_S:
