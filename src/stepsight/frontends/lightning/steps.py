@@ -7,7 +7,7 @@ of both, and of every hook, so its `start` and `stop` are patched. The profiler 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class _Shortcut(MethodPatch):
         super().__init__(profiler, "profile")
         self._start, self._stop = start, stop
 
-    def __call__(self, action_name: str) -> AbstractContextManager[object]:
+    def __call__(self, action_name: str) -> Any:
         if action_name.endswith(self._start.names) or action_name.endswith(self._stop.names):
             return self.original(action_name)
         return nullcontext(action_name)
