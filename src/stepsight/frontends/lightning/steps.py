@@ -61,7 +61,7 @@ class _ProfilerPatch(MethodPatch):
 class _Shortcut(MethodPatch):
     """Stands in for `profile` of Lightning's default profiler, which does nothing but call `start` and `stop`.
 
-    A step has dozens of actions. Those that neither patch handles skip both, which saves 1% of a launch-bound step.
+    A step has dozens of actions. Those that neither patch handles skip both, or they would slow a launch-bound step.
     """
 
     def __init__(self, profiler: Any, start: _ProfilerPatch, stop: _ProfilerPatch) -> None:
