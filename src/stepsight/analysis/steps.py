@@ -33,7 +33,6 @@ class Scope:
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
     step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
     detail: Detail | None = None  # Only with steps.
-    steps_are_whole: bool = True  # False where no step ran to its end, so that parts of steps are counted.
     # With steps, each process's side of the window: its first step to its last, less pauses and waits for backlog.
     host_window: dict[int, Intervals] = field(default_factory=dict)
 
@@ -79,16 +78,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
     window, host_window = find_window(capture, counted, steps, marks, notes)
     figures = step_figures(steps, _window_marks(marks), window, notes)
-    return Scope(
-        counted,
-        window,
-        host,
-        figures,
-        step_ranges=steps,
-        detail=detail,
-        steps_are_whole=not cut.all(),
-        host_window=host_window,
-    )
+    return Scope(counted, window, host, figures, step_ranges=steps, detail=detail, host_window=host_window)
 
 
 def _call_scope(capture: Capture, calls: Calls) -> Scope:

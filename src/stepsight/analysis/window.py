@@ -35,7 +35,8 @@ def find_window(
         own, work = steps[steps["process"] == process], every_work[every_work["process"] == process]
         times = breaks.loc[breaks["process"] == process, "start"].to_numpy()
         runs = own.groupby(np.searchsorted(times, own["start"], side="right")).agg({"start": "min", "end": "max"})
-        starts, ends = _after_backlog(capture, process, runs, own, work), ends_with_work(runs, work)
+        ends = ends_with_work(runs, work)
+        starts = _after_backlog(capture, process, runs, ends, own, work)
         kernels = counted.kernels.loc[counted.kernels["process"] == process, ["device", "launched", "start"]]
         if len(own) > 1 and (unseen := _unseen_backlog(capture, kernels, union(starts, ends))):
             starts[0] += unseen
@@ -56,7 +57,7 @@ def ends_with_work(spans: pd.DataFrame, work: pd.DataFrame) -> _Times:
 
 
 def _after_backlog(
-    capture: Capture, process: int, runs: pd.DataFrame, steps: pd.DataFrame, work: pd.DataFrame
+    capture: Capture, process: int, runs: pd.DataFrame, run_ends: _Times, steps: pd.DataFrame, work: pd.DataFrame
 ) -> _Times:
     """When each run starts: with its first step, or once its GPUs are done with what the process launched before."""
     starts, devices = runs["start"].to_numpy(np.int64, copy=True), work["device"].unique()
@@ -69,7 +70,7 @@ def _after_backlog(
     launching = np.unique(np.searchsorted(steps["start"], work["launched"], side="right") - 1)
     first = np.searchsorted(steps["start"].to_numpy()[launching], starts)
     first_done = ends_with_work(steps, work)[launching].take(first, mode="clip")
-    limits = np.minimum(first_done, ends_with_work(runs, work))
+    limits = np.minimum(first_done, run_ends)
     run, ends = np.searchsorted(starts, earlier["launched"], side="right"), earlier["end"].to_numpy()
     ahead = ends < limits[run]
     np.maximum.at(starts, run[ahead], ends[ahead])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepsight.summary.comparison import Change, Comparison, Figure, Side
-from stepsight.summary.formats import as_ms, as_number, as_pct, as_size, plural
+from stepsight.summary.formats import OUTSIDE_PHASES, as_ms, as_number, as_pct, as_size, plural
 
 _BASES = {
     "step": "the profiled step",
@@ -150,7 +150,7 @@ def phases(comparison: Comparison) -> Table:
         if change and (change.before_ms or change.after_ms)
     ]
     if comparison.outside_phases:
-        rows.append(_judged(comparison, "outside any phase (host)", comparison.outside_phases, "both"))
+        rows.append(_judged(comparison, f"{OUTSIDE_PHASES} (host)", comparison.outside_phases, "both"))
     return Table(f"phases{per(comparison)}", ["before", "after", "change", "noise", ""], rows, "within noise")
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from stepsight.report.tables import Table, bars_of
 from stepsight.summary import Summary
 from stepsight.summary.figures import Phase
-from stepsight.summary.formats import as_ms, per_unit
+from stepsight.summary.formats import OUTSIDE_PHASES, as_ms, per_unit
 
 _Times = list[float | None]  # On the host, in kernels and in copies.
 _Row = tuple[str, _Times]
 
-_OUTSIDE = "outside any phase"
 _LEAST_MS = 0.005  # Less would show as 0.00.
 
 
@@ -37,8 +36,8 @@ def _closing_rows(summary: Summary, phases: list[_Row]) -> list[_Row]:
     totals = (summary.serving or summary).phase_totals
     if totals is None:
         host_ms = summary.per_step(summary.spread.outside_phases_ms) if summary.spread else None
-        return [] if host_ms is None else [(_OUTSIDE, [host_ms, None, None])]
-    rows = [(_OUTSIDE, _times(summary, totals.outside))]
+        return [] if host_ms is None else [(OUTSIDE_PHASES, [host_ms, None, None])]
+    rows = [(OUTSIDE_PHASES, _times(summary, totals.outside))]
     nothing = None if totals.total.gpu_ms is None else 0.0
     waiting = _times(summary, Phase(totals.waiting_ms, nothing, nothing))
     if _shows(waiting):

@@ -57,19 +57,20 @@ class Baseline:
 
     The steps just before a scheduled window are timed on the GPU. A triggered window comes with no warning, so every
     step is timed on the CPU's clock too.
-
-    Attributes:
-        step_ms: The latest baseline, as of the last `update`.
     """
 
     def __init__(self) -> None:
-        self.step_ms: float | None = None
-        self._times_ms: list[float] = []  # Of that baseline's steps.
+        self._times_ms: list[float] = []  # Of the latest baseline's steps.
         self._timed: deque[_Step] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
         self._gpu: int | None = None
         self._step_start: Any = None  # While steps are being timed. Each starts where the one before it ended.
         self._last_step_ended: float | None = None
         self._cpu_seconds: deque[float] = deque(maxlen=_KEPT_STEPS)
+
+    @property
+    def step_ms(self) -> float | None:
+        """The latest baseline, as of the last `update`."""
+        return fmean(self._times_ms) if self._times_ms else None
 
     @property
     def facts(self) -> dict[str, object]:
@@ -112,5 +113,5 @@ class Baseline:
         self._cpu_seconds.clear()
         self.pause()
         if times_ms := instead_ms or [step.ms for step in timed]:
-            self._times_ms, self.step_ms = times_ms, fmean(times_ms)
+            self._times_ms = times_ms
         return bool(times_ms)

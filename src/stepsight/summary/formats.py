@@ -6,6 +6,7 @@ from stepsight.summary import Summary
 from stepsight.summary.headline import is_unprofiled
 
 NOT_MEASURED = "n/a"
+OUTSIDE_PHASES = "outside any phase"
 DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
 
 

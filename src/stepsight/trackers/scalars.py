@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from stepsight.report.view import verdict
 from stepsight.summary import Summary
 from stepsight.summary.figures import Finding, Phase, PhaseTotals
+from stepsight.summary.formats import OUTSIDE_PHASES
 from stepsight.summary.headline import breakdown_with_overhead, headline_figures, is_unprofiled, profiled_figures
 from stepsight.summary.ranks import Ranks
 
@@ -100,7 +101,7 @@ def _top(summary: Summary) -> Finding | None:
 def _phases(phases: dict[str, Phase], totals: PhaseTotals | None, count: int) -> dict[str, float | None]:
     listed = list(phases.items())[:_MOST_PHASES]
     if totals:
-        listed.append(("outside any phase", totals.outside))
+        listed.append((OUTSIDE_PHASES, totals.outside))
     figures: dict[str, float | None] = {}
     for name, phase in listed:
         key = f"phases/{_as_key(name)}"

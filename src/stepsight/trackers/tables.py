@@ -9,7 +9,7 @@ from stepsight.report import counters, findings
 from stepsight.report.html import render_html
 from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
 from stepsight.summary import PAGE_FILE, Summary
-from stepsight.summary.formats import clip, per_unit
+from stepsight.summary.formats import OUTSIDE_PHASES, clip, per_unit
 from stepsight.summary.headline import breakdown_with_overhead
 from stepsight.summary.ranks import Ranks
 
@@ -64,7 +64,7 @@ def charts(summary: Summary) -> dict[str, Chart]:
     def longest_phases(field: str) -> list[tuple[str, float | None]]:
         totals = [(name, getattr(phase, field)) for name, phase in summary.phases.items()]
         if summary.phase_totals:
-            totals.append(("outside any phase", getattr(summary.phase_totals.outside, field)))
+            totals.append((OUTSIDE_PHASES, getattr(summary.phase_totals.outside, field)))
         return sorted(totals, key=lambda each: -(each[1] or 0))
 
     # Bars with one label would be stacked, so those that can repeat are numbered.

@@ -25,7 +25,6 @@ class OperatorSwitch:
         self._autograd, self._budget, self._on_line = torch.autograd, budget, on_line
         self._on_main_thread = threading.current_thread() is threading.main_thread()
         self._sampler: LineSampler | None = None  # While it is on.
-        self._held_on = False
 
     def why_unsafe(self) -> str | None:
         """The reason why a step's operators could take the window past its budget, if there is one."""
@@ -49,7 +48,6 @@ class OperatorSwitch:
 
     def hold_on(self, on: bool) -> None:
         """Let the profiler see operators in the timed steps too, with no lines."""
-        self._held_on = on
         self._budget.timed_steps_have_operators = on
         self._settle()
 
@@ -76,7 +74,7 @@ class OperatorSwitch:
             self._autograd._enable_record_function(True)
 
     def _settle(self) -> None:
-        is_wanted = self._held_on or self._sampler is not None
+        is_wanted = self._budget.timed_steps_have_operators or self._sampler is not None
         self._autograd._enable_record_function(is_wanted and not self._budget.is_spent)
 
     def _set(self, on: bool) -> None:
