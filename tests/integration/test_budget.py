@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PYTHON, run, script, spans, windows
+from support import PYTHON, run, script, spans, wait_for, windows
 
-from stepsight import Profiler, annotate
+from stepsight import Profiler, annotate, profiled
 from stepsight.capture import budget, device
 from stepsight.capture.budget import SPENT
+from stepsight.session.calls.call import CallRegistry
 
 SMALL = 0.05  # GB, which is room for some 4,000 operators.
 
@@ -88,6 +89,18 @@ def test_a_step_that_alone_is_too_much_is_summarized_as_far_as_it_was_recorded()
     assert "No step ran to its end" in notes()
 
 
+def test_max_memory_gb_sets_how_many_ranges_a_servers_window_takes():
+    decorator = profiled(skip=None, count=5, max_memory_gb=0.01, out_dir="stepsight-out", trackers=[])
+    handler = decorator(mark)
+    decorator.arm()
+    wait_for(lambda: CallRegistry.current.ended_in_window is not None)
+    handler(3000)
+    handler(3000)  # A hundredth of the default budget is 5,000 ranges.
+    wait_for(lambda: decorator.summaries)
+    decorator.close()
+    assert SPENT in notes()
+
+
 def test_a_long_step_off_the_main_thread_gets_no_detail():
     def train():
         with Profiler(skip=1, count=1) as profiler:
@@ -131,13 +144,18 @@ def allocator(monkeypatch):
 def test_a_servers_window_is_spent_by_many_kernels_or_lasting_growth_but_not_by_one_large_request(allocator):
     kernels, heap = budget.ServerBudget(1), budget.ServerBudget(1)
     request = torch.empty(200 * 2**20, dtype=torch.uint8)
-    readings = [heap.is_spent() for _ in range(10)]
+    readings = [heap.is_spent(ranges=0) for _ in range(10)]
     assert readings == [False] * 9 + [True]
     del request
     allocator.append(device.AllocatorTotals(allocations=100_000))
-    assert not kernels.is_spent()
+    assert not kernels.is_spent(ranges=0)
     allocator.append(device.AllocatorTotals(allocations=300_000))
-    assert kernels.is_spent()
+    assert kernels.is_spent(ranges=0)
+
+
+@pytest.mark.parametrize(("max_memory_gb", "is_spent"), [(1, True), (2, False), (None, False)])
+def test_a_larger_budget_lets_a_server_log_more_ranges(max_memory_gb, is_spent):
+    assert budget.ServerBudget(max_memory_gb).is_spent(ranges=600_000) == is_spent
 
 
 def test_tensors_that_pile_up_on_the_gpu_end_the_detail(allocator):

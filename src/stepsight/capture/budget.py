@@ -29,6 +29,7 @@ _SERVER_BYTES_PER_GB = 90e6
 
 _KERNEL_BYTES = 330  # With its launch.
 _RANGE_BYTES = 500
+_SERVER_RANGE_BYTES = 180  # A line of stepsight's own log, which torch doesn't record.
 _OPERATOR_BYTES = 2500  # With the operators that it calls, their shapes, and its kernel.
 _MOST_BYTES_PER_S = 400e6  # Operators can't be recorded faster than this.
 _MOST_HELD_GPU_BYTES = 1e9
@@ -177,7 +178,11 @@ class ServerBudget:
         self._heap_readings = deque([self._first_heap], maxlen=_SERVER_READINGS)
         self._next_reading_at = 0.0
 
-    def is_spent(self) -> bool:
+    def is_spent(self, ranges: int) -> bool:
+        """Whether the window holds too much, given the number of ranges that it has logged."""
+        return ranges * _SERVER_RANGE_BYTES > self._limit or self._has_too_many_kernels()
+
+    def _has_too_many_kernels(self) -> bool:
         """A request's own memory comes and goes, so the least of the latest readings of the heap counts."""
         if not self._gpus or time.monotonic() < self._next_reading_at:
             return False

@@ -32,7 +32,6 @@ from stepsight.errors import StepsightError
 from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import attempt_quietly
 
-MAX_LOG_LINES = 500_000
 HELD_THE_GIL = "This version or build of torch held the GIL while it wrote the trace."
 _CLOCK_READINGS = 5
 
@@ -59,7 +58,7 @@ class ThreadedTorchBackend(Backend):
 
     @property
     def full(self) -> bool:
-        return len(self._lines) > MAX_LOG_LINES or self._budget.is_spent()
+        return self._budget.is_spent(ranges=len(self._lines))
 
     def start(self, folder: Path) -> None:
         if ThreadedTorchBackend._thrown:
