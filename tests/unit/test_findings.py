@@ -23,6 +23,7 @@ from traces import (
 
 from stepsight import markers
 from stepsight.analysis.findings import findings_of
+from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.findings.matmul import kind_of
 from stepsight.capture.line_sampler import LineSampler
 from stepsight.summary import Summary
@@ -257,7 +258,7 @@ def test_counters_give_each_kernel_to_one_finding():
         measured(GEMM, 40, 12, 20, 0, tensor_core=True),
     ]
     figures = {"window_ms": None, "steps": Steps(), "phases": {}, "gpu": Gpu(kernel_ms=100), "kernel_rows": rows}
-    found = findings_of(Summary(source=Source("ncu", ""), **figures))
+    found = findings_of(Facts(Summary(source=Source("ncu", ""), **figures)))
     assert [(each.id, each.lost_ms) for each in found] == [("uncoalesced-access", 12), ("low-occupancy", 5)]
     assert "registers" in found[1].message
 

@@ -11,7 +11,9 @@ from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.findings import QUIET_BELOW_PCT, findings_of
 from stepsight.analysis.findings.losses import find_losses
+from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.intervals import covering, length, overlap
+from stepsight.analysis.job import job_of
 from stepsight.analysis.kernels import kernel_rows
 from stepsight.analysis.model import add_model_figures
 from stepsight.analysis.phases import phase_figures, phase_totals, without_compiler_ranges
@@ -70,20 +72,21 @@ def analyse_with_scope(
 def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     """Add what follows from the figures. Call it last: ncu's counters can change what is known of a kernel."""
     add_unprofiled(summary)
-    add_model_figures(summary, capture, scope)
+    job = job_of(capture, scope)
+    add_model_figures(summary, capture, scope, job.recorded)
     devices = _devices(scope.counted) or _devices(capture)
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     if parts:
         summary.breakdown = breakdown_of(list(parts.values()))
         losses = find_losses(capture, scope, summary, parts)
-        summary.findings = findings_of(summary, scope.counted, losses)
+        summary.findings = findings_of(Facts(summary, job, capture, scope, losses))
         if losses.unseen_ms > losses.unprofiled_ms * QUIET_BELOW_PCT / 100:
             summary.notes.append(
                 f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the host or launched work waits for it. "
                 "Another process, another GPU or work that was not recorded has that time, and no gain is put on it."
             )
     else:
-        summary.findings = findings_of(summary)
+        summary.findings = findings_of(Facts(summary, job, capture, scope))
     summary.spread = spread_of(scope, summary)
     summary.timeline = timeline_of(capture, scope, summary)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepsight.analysis import launch_figures as figures
 from stepsight.analysis.findings import findings_of
+from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.kernels import judge_by_name, longest_first
 from stepsight.analysis.model.categories import categories_by_name
 from stepsight.analysis.short_names import short_names
@@ -92,14 +93,14 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
     )
     summary.tensor.active_pct = mean(everything, figures.tensor_activity)
     summary.tensor.evidence = "counters" if has_tensor_counters(counters) else "names"
-    summary.findings = findings_of(summary)
+    summary.findings = findings_of(Facts(summary))
     return summary
 
 
 def add_steps(summary: Summary, steps: dict[str, Any]) -> None:
     """Tell an ncu summary which window it is of."""
     summary.steps = Steps(**steps)
-    summary.findings = findings_of(summary)
+    summary.findings = findings_of(Facts(summary))
     if summary.steps.count is None:
         summary.notes.append("The launches are not those of whole steps, so the figures are totals, not per step.")
 

@@ -54,6 +54,7 @@ class Summary(Struct, kw_only=True):
     throughput: Throughput = field(default_factory=Throughput)
     memory: Memory = field(default_factory=Memory)
     findings: list[Finding] | None = None  # None where none were looked for.
+    attainable_step_ms: float | None = None  # An estimate of the step with all the fixes, with no time won twice.
     quiet_findings: dict[str, float] = {}  # By id, the cost in ms of each that was looked for and is not listed.
     phases: dict[str, Phase]
     phase_totals: PhaseTotals | None = None

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from importlib import import_module
 
-from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.units import pct
-from stepsight.readers.tables import Capture
-from stepsight.summary import Summary
 from stepsight.summary.figures import Finding
 
 # The modules of this package that have `RULES`. Findings with equal gains keep this order.
 RULE_MODULES = (
     "matmul",
     "counters",
-    "host",
+    "input",
+    "launches",
+    "syncs",
+    "graphs",
     "transfers",
 )
 RULES: list[Rule] = [rule for name in RULE_MODULES for rule in import_module(f"{__name__}.{name}").RULES]
@@ -26,12 +26,12 @@ _GAIN_IN_HIDDEN_TIME = 0.2  # For ranking alone: the share of time that nobody h
 _STALLS = ("input", "copies", "communication")  # Causes whose time a profiler measures, and doesn't add to.
 
 
-def findings_of(summary: Summary, counted: Capture | None = None, losses: Losses | None = None) -> list[Finding]:
+def findings_of(facts: Facts) -> list[Finding]:
     """The findings, largest gain first. What the other rules found goes into `summary.quiet_findings`.
 
     From ncu alone there is no window, and the kernels' time stands for it.
     """
-    facts = Facts(summary, counted, losses)
+    summary, losses = facts.summary, facts.losses
     window_ms = (summary.gpu.kernel_ms if summary.window_ms is None else summary.window_ms) or 0
     least_ms = window_ms * QUIET_BELOW_PCT / 100
     claims = [(rule, claim) for rule in RULES if (claim := rule.find(facts)) is not None]

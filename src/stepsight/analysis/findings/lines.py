@@ -7,14 +7,14 @@ from dataclasses import replace
 import pandas as pd
 
 from stepsight.analysis.findings.host_time import waits_of
+from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.intervals import contains, covering
-from stepsight.analysis.steps import Scope
-from stepsight.readers.tables import Capture
 
 
-def waiting_line(capture: Capture, scope: Scope) -> str | None:
+def waiting_line(facts: Facts) -> str | None:
     """The line that was sampled most often during a wait, in the window's detail or else in the counted steps."""
-    if (detail := scope.detail) is None or detail.lines.empty:
+    capture, scope = facts.capture, facts.scope
+    if capture is None or scope is None or (detail := scope.detail) is None or detail.lines.empty:
         return None
     if len(detail.ranges):
         scope = replace(scope, window=covering(detail.ranges), step_ranges=None, host_window={})

@@ -13,7 +13,6 @@ from stepsight.analysis.breakdown import Parts
 from stepsight.analysis.findings.bulk import bulk_copies
 from stepsight.analysis.findings.gaps import cut_gaps
 from stepsight.analysis.findings.host_time import host_span, input_time, waits_of
-from stepsight.analysis.findings.lines import waiting_line
 from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract, union
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.queue import LAUNCH_NS
@@ -45,7 +44,6 @@ class Losses:
     slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
     kernel_scale: float
     waits: pd.DataFrame
-    waiting_line: str | None
     processes: int
     gaps: dict[int, Intervals]  # The starved time, by process.
 
@@ -98,7 +96,6 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
         kernel_scale=scale * min(mean["computing"] / kernel_ms, 1 / len(parts)) if kernel_ms else 0,
         waits=pd.concat(waits.values()),
-        waiting_line=waiting_line(capture, scope),
         processes=len(waits),
         gaps=gaps,
     )

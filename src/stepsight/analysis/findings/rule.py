@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.job import Job
+from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
 from stepsight.summary.figures import Evidence, Kernel
@@ -43,9 +45,16 @@ class Facts:
     """What is known of a window, and helpers that word its totals per step."""
 
     summary: Summary
-    # Both are None where there is no GPU timeline: from ncu alone, or with no GPU activity.
-    counted: Capture | None = None  # The rows of the capture that the summary counts.
-    losses: Losses | None = None
+    job: Job = field(default_factory=Job)
+    # Both are None from ncu alone.
+    capture: Capture | None = None  # All of it, with the window's detail and whatever else is outside the steps.
+    scope: Scope | None = None
+    losses: Losses | None = None  # None where there is no GPU timeline: from ncu alone, or with no GPU activity.
+
+    @property
+    def counted(self) -> Capture | None:
+        """The rows of the capture that the summary counts. None where there is no GPU timeline."""
+        return None if self.scope is None or self.losses is None else self.scope.counted
 
     @property
     def kernel_scale(self) -> float:
@@ -65,6 +74,14 @@ class Facts:
     def count(self, total: float, noun: str) -> str:
         number = f"{self.summary.per_step(total):,.1f}".removesuffix(".0")
         return f"{number} {noun if number == '1' else noun + 's'}{per_unit(self.summary)}"
+
+    def profiler_caveat(self) -> str:
+        """A sentence for a gain in idle time, with a space before it. Empty if the profiler added none."""
+        if self.losses is None or self.losses.profiler_ms is None:
+            return " There is no unprofiled baseline, so some of the gain may be the profiler's own slowdown."
+        if self.losses.profiler_ms > 0.01 * self.losses.unprofiled_ms:
+            return f" The gain leaves out the profiler's own {self.time(self.losses.profiler_ms)}."
+        return ""
 
 
 def time_of(rows: list[Kernel]) -> float:
