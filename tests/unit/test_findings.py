@@ -23,8 +23,8 @@ from traces import (
 
 from stepsight import markers
 from stepsight.analysis.findings import findings_of
-from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.findings.matmul import kind_of
+from stepsight.analysis.findings.rule import Facts
 from stepsight.capture.line_sampler import LineSampler
 from stepsight.summary import Summary
 from stepsight.summary.figures import Gpu, Kernel, Source, Steps
