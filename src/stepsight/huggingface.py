@@ -40,6 +40,7 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
             driver = StepDriver(
                 self._settings,
                 self.summaries,
+                setup={"framework": "transformers"},
                 stage="train",
                 rank=args.process_index,
                 loggers=boards,

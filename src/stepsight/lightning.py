@@ -135,6 +135,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
             driver = StepDriver(
                 settings,
                 self.summaries,
+                setup={"framework": "lightning"},
                 stage=stage,
                 rank=trainer.global_rank,
                 world_size=trainer.world_size,

@@ -30,7 +30,7 @@ TRITON = "stepsight.triton"  # Followed by key=value facts on a Triton kernel: w
 # What a window says of the model.
 LAYER = "nn.Module: "  # Followed by a layer's name: a range around its forward pass, in the detail.
 MODULE = "stepsight.module"  # Followed by a layer's type and its name. These marks come in the model's order.
-JOB = "stepsight.job"  # Followed by key=value facts: the work in a step, the GPU's peak, and the job's memory.
+JOB = "stepsight.job"  # Followed by key=value facts: the job's set-up, its work in a step, and its memory.
 
 # A server's marks. Unless said otherwise, the payload is a call's number.
 SERVING = "serve"  # Its stage.

@@ -24,10 +24,15 @@ from stepsight.lightning import StepsightCallback
 CPU = torch.device("cpu")
 
 
-def facts():
+def recorded():
     (file,) = Path("stepsight-out").glob("*/capture.pt.trace.json")
     (mark,) = re.findall(f'{markers.to_label(markers.JOB)}[^"]*', file.read_text())
-    return {name: json.loads(value) for name, value in markers.window_facts(markers.from_label(mark)[0]).items()}
+    return markers.window_facts(markers.from_label(mark)[0])
+
+
+def facts():
+    """Those on the work in a step, and the GPU's peak."""
+    return {name: json.loads(value) for name, value in recorded().items() if name.endswith(("_per_step", "_tflops"))}
 
 
 def language_model():
@@ -42,6 +47,7 @@ def test_lightning_gives_its_batches_but_not_those_of_a_validation_in_the_window
     validation = [torch.utils.data.DataLoader(torch.ones(9, 8), batch_size=9)] if stage == "fit" else []
     getattr(running, stage)(model_class(pl)(), loader(6), *validation)
     assert facts() == {"samples_per_step": 4, "peak_tflops": 12.5}
+    assert recorded()["framework"] == "lightning"
 
 
 def test_with_no_gpu_a_lightning_jobs_window_names_its_layers_and_gives_its_samples_a_second():
@@ -60,6 +66,7 @@ def test_a_transformers_step_holds_all_its_micro_batches(batch_size, samples):
     callback = huggingface.StepsightCallback(skip=1, count=2, batch_size=batch_size)
     tiny_transformers.trainer(callback, max_steps=4, gradient_accumulation_steps=3).train()
     assert facts() == {"samples_per_step": samples}
+    assert recorded()["framework"] == "transformers"
 
 
 def test_a_loops_batch_encodings_need_no_detail():
@@ -67,6 +74,7 @@ def test_a_loops_batch_encodings_need_no_detail():
     with Profiler(skip=1, count=2) as profiler:
         list(profiler.steps(encoded))
     assert facts() == {"samples_per_step": 2, "tokens_per_step": 30}
+    assert recorded()["framework"] == "loop"
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -116,6 +124,7 @@ def test_a_server_passes_on_the_gpus_peak():
     wait_for(lambda: handler() or handler.summaries)
     handler.close()
     assert facts() == {"peak_tflops": 3}
+    assert recorded()["framework"] == "serving"
 
 
 def test_parameters_gradients_and_optimizer_state_count_shared_storage_once():

@@ -38,7 +38,7 @@ class Profiler:
         self._driver: StepDriver | None = None
         if not disabled():
             with Warner().attempt("set up profiling"):
-                self._driver = StepDriver(settings, self.summaries)
+                self._driver = StepDriver(settings, self.summaries, setup={"framework": "loop"})
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
 

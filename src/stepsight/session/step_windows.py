@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -30,11 +30,12 @@ class StepWindows:
         stage: str | None,
         torch_reserved: bool,
         model: Any,
+        setup: Mapping[str, object],
         attempt: Callable[[str], AbstractContextManager[None]],
     ) -> None:
         """`attempt` keeps a failure of its block from the job. Call `use` before anything else."""
         self._stage, self._torch_reserved, self._attempt = stage, torch_reserved, attempt
-        self._model = model
+        self._model, self._setup = model, setup
         self.ranks = Ranks(0, 1, [0])
         self.first_number: int | None = None
         self._last_tried: range | None = None  # The latest scheduled window, whether or not it was recorded.
@@ -123,6 +124,7 @@ class StepWindows:
         if cpu_clock_ms:
             trigger = f"{trigger} Its baseline is from the host's clock."
         window = session.open_window(start, trigger=trigger, new_baseline=is_new)
+        window.job_facts |= self._setup
         if baseline.step_ms and not is_new:
             window.notes.append("The windows are close together, so the baseline is an earlier window's.")
         if number > steps.start:

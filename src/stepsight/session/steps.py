@@ -7,7 +7,7 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec
@@ -67,6 +67,7 @@ class StepDriver:
         settings: Settings,
         summaries: list[Summary],
         *,
+        setup: Mapping[str, object] | None = None,
         stage: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -77,13 +78,14 @@ class StepDriver:
     ) -> None:
         """`torch_reserved` says that the job has a torch profiler of its own, running or not.
 
+        `setup` is what the front end knows of the job, such as its framework, for each window's `markers.JOB` mark.
         Without `model`, the job's `nn.Module`, each window looks for one.
         """
         if settings.stop_after_window and settings.skip is None:
             # Every rank has to know where the job ends, and only rank zero sees a trigger.
             settings = replace(settings, skip=Settings.skip)
         self._settings, self._rank, self._world_size = settings, rank, world_size
-        self._windows = StepWindows(stage, torch_reserved, model, self.attempt)
+        self._windows = StepWindows(stage, torch_reserved, model, setup or {}, self.attempt)
         self._new_session = functools.partial(
             Session, settings, self, summaries=summaries, warner=Warner(), loggers=loggers, key_prefix=key_prefix
         )

@@ -31,6 +31,7 @@ class CallWindow(Window):
         self._ended: deque[int] = deque()
         device.drain()
         super().__init__(backend, wanted, out_dir, {"stage": markers.SERVING})
+        self.job_facts["framework"] = "serving"
         with self._stopping_on_failure():
             self._begin_calls(len(wanted), baseline)
         self.opened_at = time.monotonic()
