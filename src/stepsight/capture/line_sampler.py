@@ -40,11 +40,11 @@ class LineSampler:
             for _ in range(MAX_SAMPLES):
                 if self._stopping.wait(PERIOD_S):
                     return
-                if line := _line(sys._current_frames().get(self._job_thread)):
+                if line := job_line(sys._current_frames().get(self._job_thread)):
                     self._on_line(line)
 
 
-def _line(frame: FrameType | None) -> str | None:
+def job_line(frame: FrameType | None) -> str | None:
     """The job's own line may be merely `trainer.fit()`, so the innermost one of a package other than torch goes too."""
     library = None
     while frame is not None:
