@@ -21,11 +21,16 @@ WINDOW_END = "stepsight.window_end"
 PAUSE = "stepsight.pause"  # The time until the next step belongs to no step.
 CUT = "stepsight.cut"  # The step around this mark did not run to its end.
 SPENT = "stepsight.spent"  # Recording stopped inside the step around this mark, since the window's budget was spent.
-DETAIL = "stepsight.detail"  # A range after the window's end, in which operators and lines were recorded.
+DETAIL = "stepsight.detail"  # A range after the window's end, in which operators were recorded.
 DETAIL_CUT = "stepsight.detail_cut"  # The budget stopped that recording before its step had ended.
-LINE = "stepsight.line"  # Followed by the line of Python that the job was on.
 VOID = "stepsight.void"  # The step around this mark was only a fetch that found no more batches.
 TRITON = "stepsight.triton"  # Followed by key=value facts on a Triton kernel: whether its PTX uses tensor cores.
+
+# Samples of the line of Python that the job is on.
+LINE = "stepsight.line"  # Followed by the line. The payload is the nanoseconds by which the sample was late.
+LINE_PERIOD_NS = 2_000_000
+BEFORE_LINE = "just before "  # Starts a line that the job had only just reached when it gave up the GIL.
+THROUGH_LINE = ", through "  # Between the job's own line and that of a library which it called.
 
 # What a window says of the model.
 LAYER = "nn.Module: "  # Followed by a layer's name: a range around its forward pass, in the detail.

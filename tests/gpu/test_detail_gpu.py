@@ -39,7 +39,7 @@ def large(case, tool="torch"):
 @pytest.mark.parametrize(
     ("case", "note"),
     [
-        ("operators-20000", "Operators, shapes and lines were"),
+        ("operators-20000", "Operators and shapes were"),
         ("operators-300000", "0 of 5 steps"),
         ("graphs", "of 5 steps"),
         ("generate", "of 20 calls"),

@@ -14,7 +14,7 @@ from support import spans, windows
 from stepsight import Profiler, annotate, markers
 from stepsight.lightning import StepsightCallback
 
-NO_DETAIL = "Operators, shapes and lines were not recorded"
+NO_DETAIL = "Operators and shapes were not recorded"
 
 
 def trace():
@@ -37,7 +37,7 @@ def names(operators):
     return {operator["name"] for operator in operators}
 
 
-def test_only_the_step_after_the_timed_ones_has_operators_shapes_and_lines():
+def test_only_the_step_after_the_timed_ones_has_operators_and_shapes():
     weights = torch.ones(3, 7, requires_grad=True)
 
     def pause_here():

@@ -30,7 +30,7 @@ SAFETY_NET = (
     *("capture.torch.threaded.ThreadedTorchBackend._record", "capture.torch.state.clear_running_flag"),
     *(f"session.sigterm.guard.SigtermGuard.{name}" for name in ("set_wanted", "_remove", "_is_in_place")),
     *("session.sigterm.guard._Deadline._await_signal", "capture.budget.StepBudget._run"),
-    "capture.line_sampler.LineSampler._run",
+    *("capture.line_sampler.LineSampler._run", "capture.line_sampler.LineSampler.stop"),
     *("session.loop_window.LoopWindow.close", "session.loop_window.LoopWindow._stop"),
     *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
     *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),

@@ -221,7 +221,7 @@ def test_the_line_that_waits_is_named():
         time.sleep(0.1)
 
     seen = []
-    sampler = LineSampler(seen.append)
+    sampler = LineSampler(lambda line, late_ns: seen.append(line))
     read_loss()
     sampler.stop()
     sites = {"lines": seen, "times": [index * 10**6 for index in range(len(seen))], "at": list(range(len(seen)))}

@@ -1,4 +1,4 @@
-"""What a window's detail says of its timed steps, whose own operators and lines were not recorded."""
+"""What a window's detail says of its timed steps, whose own operators were not recorded."""
 
 from __future__ import annotations
 
@@ -8,22 +8,19 @@ import numpy as np
 import pandas as pd
 
 from stepsight import markers
-from stepsight.readers.tables import BLOCK, GRID, rows_named
+from stepsight.readers.tables import BLOCK, GRID
 
 _SAME_KERNEL = ["process", "name", *GRID, *BLOCK]
 
 
 class Detail(NamedTuple):
-    """Both are tables of RANGES."""
+    """The part of a window that follows its timed steps."""
 
-    ranges: pd.DataFrame  # The times in which operators were recorded.
-    lines: pd.DataFrame  # Samples of the job's line of Python, which is their `name`.
+    ranges: pd.DataFrame  # The times in which operators were recorded, as RANGES.
 
 
 def find_detail(marks: pd.DataFrame) -> Detail:
-    lines = marks[rows_named(marks, lambda name: name.startswith(f"{markers.LINE} "))]
-    lines = lines.assign(name=[name.partition(" ")[2] for name in lines["name"]])
-    return Detail(marks[marks["name"] == markers.DETAIL], lines)
+    return Detail(marks[marks["name"] == markers.DETAIL])
 
 
 def twins(timed: pd.DataFrame, in_detail: pd.DataFrame, steps: pd.DataFrame) -> pd.Series[int]:

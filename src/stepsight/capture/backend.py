@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ class Backend:
     makes_file = True
     sees_gpu = True
     marks = True  # Whether the window's edges are marked, which makes this process's steps count in a report.
-    has_detail = False  # Whether it can record operators and lines.
+    has_detail = False  # Whether it can record operators.
+    # Records a sample of the job's line, and how late it was. Unlike the rest, it is called on the sampler's thread.
+    add_line: Callable[[str, int], None] | None = None
     stall_s = 0.0  # How long it may hold up a server's kernels.
     why_cupti_stays: str | None = None  # Attached, after `stop`.
 
@@ -64,7 +67,7 @@ class Backend:
         return None
 
     def set_detail(self, on: bool) -> None:
-        """Record operators, their shapes and the job's lines, or stop doing so."""
+        """Record operators and their shapes, or stop doing so."""
 
     def stop(self) -> Recorded | None:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from stepsight.capture import device
+from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend
 from stepsight.config.launch import Launch
 from stepsight.system.messages import Warner, say
@@ -26,6 +26,7 @@ class ExternalBackend(Backend):
     """Only switches the user's tool on and off. That tool writes its own report."""
 
     makes_file = False
+    add_line = staticmethod(ranges.mark_line)
 
     def __init__(self, warner: Warner) -> None:
         self._warner = warner

@@ -1,62 +1,80 @@
-"""Which line of Python the job is on, sampled during a window's detail step.
+"""Which line of Python the job is on, sampled by a thread for as long as a window is open.
 
-A synchronization that costs time waits for the GPU with the GIL released, so a sample finds the line that made it.
-torch's own stack tracing would slow every Python call.
+The thread needs the GIL for each sample, so while the job holds that the sample is late. After a switch interval
+Python takes the GIL from the job, at the latest as its C call returns, and the job is then still on the call's line.
+So a late sample stands for all the time by which it is late. torch's own stack tracing would slow every Python call.
 """
 
 from __future__ import annotations
 
-import os
+import gc
 import sys
-import sysconfig
 import threading
-from collections.abc import Callable
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterable
 from types import FrameType
 
+from stepsight import markers
+from stepsight.capture.line_names import find_caller, job_line
 from stepsight.system.messages import attempt_quietly
 
-PERIOD_S = 0.001
-MAX_SAMPLES = 50_000
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen")
-_SKIPPED_PACKAGES = [f"-packages{os.sep}{name}{os.sep}" for name in ("torch", "stepsight")]
+_SAMPLES_AT_ONE_RATE = 10_000  # The rate then halves, so that a window of any length has few samples.
+_ON_TIME_NS = 500_000  # A thread takes up to about this long to wake.
 
 
 class LineSampler:
-    """Samples the thread that makes it, until `stop`. `on_line` is given each sample, on the sampler's own thread."""
+    """Samples the thread that makes it, until `stop`. A server gives `threads`, its changing list of busy ones.
 
-    def __init__(self, on_line: Callable[[str], None]) -> None:
-        self._job_thread, self._on_line = threading.get_ident(), on_line
-        self._stopping = threading.Event()
+    `on_line` is called on the sampler's own thread, with a line and the nanoseconds by which that sample was late.
+    """
+
+    def __init__(self, on_line: Callable[[str, int], None], threads: Iterable[int] | None = None) -> None:
+        self._on_line = on_line
+        self._threads = [threading.get_ident()] if threads is None else threads
+        self._caller = find_caller(sys._getframe())
+        self._last_line: str | None = None
+        self._running = threading.Lock()  # Waiting on a lock holds the GIL for less time than waiting on an event.
+        self._running.acquire()
         self._thread = threading.Thread(target=self._run, name="stepsight-lines", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._stopping.set()
+        if self._running.locked():
+            self._running.release()
         self._thread.join()
 
     def _run(self) -> None:
         with attempt_quietly("sample the job's line"):
-            for _ in range(MAX_SAMPLES):
-                if self._stopping.wait(PERIOD_S):
-                    return
-                if line := job_line(sys._current_frames().get(self._job_thread)):
-                    self._on_line(line)
+            period_ns = markers.LINE_PERIOD_NS
+            while True:
+                for _ in range(_SAMPLES_AT_ONE_RATE):
+                    due = time.perf_counter_ns() + period_ns
+                    if self._running.acquire(timeout=period_ns / 1e9):
+                        return
+                    self._sample(late_ns=max(time.perf_counter_ns() - due, 0))
+                period_ns *= 2
+
+    def _sample(self, late_ns: int) -> None:
+        previous, self._last_line = self._last_line, self._current_line()
+        if (line := self._last_line) is None:
+            return
+        # The job gave the GIL up by itself, as any torch call does, so it has left the line that held it.
+        if _ON_TIME_NS < late_ns < sys.getswitchinterval() * 1e9 and line != previous:
+            line = markers.BEFORE_LINE + line
+        self._on_line(line, late_ns)
+
+    def _current_line(self) -> str | None:
+        """Of several threads, nothing says which one the GPU waits for, so none is sampled."""
+        threads = set(self._threads)
+        return job_line(_current_frames().get(threads.pop()), self._caller) if len(threads) == 1 else None
 
 
-def job_line(frame: FrameType | None) -> str | None:
-    """The job's own line may be merely `trainer.fit()`, so the innermost one of a package other than torch goes too."""
-    library = None
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if "-packages" not in file and not file.startswith(_LIBRARIES):
-            return _text(frame) if library is None else f"{_text(frame)}, through {library}"
-        if library is None and "-packages" in file and not any(name in file for name in _SKIPPED_PACKAGES):
-            library = _text(frame)
-        frame = frame.f_back
-    return library
-
-
-def _text(frame: FrameType) -> str:
-    """Only the file's name is kept, with no folder and no source text."""
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
+def _current_frames() -> dict[int, FrameType]:
+    """Python 3.11 can start a collection in here, while it holds a lock that a finalizer may need."""
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()

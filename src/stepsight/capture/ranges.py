@@ -65,3 +65,7 @@ def mark(text: str, number: int | None = None) -> None:
         _domain().mark(_attributes(text, number))
     if (record := recorder) is not None:
         record(markers.to_label(text, number))()
+
+
+def mark_line(line: str, late_ns: int) -> None:
+    mark(f"{markers.LINE} {line}", late_ns)

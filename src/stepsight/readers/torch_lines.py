@@ -15,17 +15,19 @@ class Sites(Struct):
     lines: list[str]
     times: list[int]  # Nanoseconds after the clock mark.
     at: list[int]  # For each time, an index of `lines`.
+    late: list[int] | None = None  # For each time, the nanoseconds for which the sampler had waited for the GIL.
 
     def added_to(self, ranges: pd.DataFrame) -> pd.DataFrame:
         """With a mark for each sample, as nsys has them."""
         clock = ranges.loc[ranges["name"] == markers.CLOCK, "end"]
-        if clock.empty or not self.times or len(self.at) != len(self.times):
+        late = self.late or [0] * len(self.times)
+        if clock.empty or not self.times or not len(self.times) == len(self.at) == len(late):
             return ranges
         names = {index: f"{markers.LINE} {line}" for index, line in enumerate(self.lines)}
         times = (int(clock.iloc[0]) + time for time in self.times)
         rows = (
-            (time, time, 0, names[index], UNKNOWN, True, UNKNOWN)
-            for time, index in zip(times, self.at, strict=True)
+            (time, time, 0, names[index], late_ns, True, UNKNOWN)
+            for time, index, late_ns in zip(times, self.at, late, strict=True)
             if index in names
         )
         return pd.concat([ranges, table(rows, RANGES)], ignore_index=True)

@@ -74,6 +74,8 @@ def _findings(summary: Summary, detail: _Detail) -> list[str]:
         gain = findings.gain_and_share(summary, finding)
         head = clip(f"  {index + 1}. {findings.title(finding)}", WIDTH - len(gain) - 3)
         lines.append(f"{head} ({gain})" if gain else head)
+        if line := finding.evidence.get("line"):  # Whole, and even where there is no room for the message.
+            lines.append(f"     Line: {clip(str(line), _MAX_PARAGRAPH)}")
         if index < detail.explained:
             lines += _wrap(finding.message, "     ", "     ")
         if index < detail.fixed:

@@ -1,4 +1,4 @@
-"""A window's detail: about one step after the timed ones, in which operators, layers and lines are recorded."""
+"""A window's detail: about one step after the timed ones, in which operators and layers are recorded."""
 
 from __future__ import annotations
 

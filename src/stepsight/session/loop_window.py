@@ -14,8 +14,8 @@ from stepsight.session.detail import Detail
 from stepsight.session.window import Window
 from stepsight.system.messages import attempt_quietly
 
-_NO_DETAIL = "Operators, shapes and lines were not recorded: {}."
-_PART_OF_DETAIL = "Operators, shapes and lines were recorded for only a part of a step: {}."
+_NO_DETAIL = "Operators and shapes were not recorded: {}."
+_PART_OF_DETAIL = "Operators and shapes were recorded for only a part of a step: {}."
 
 
 class LoopWindow(Window):
@@ -36,6 +36,7 @@ class LoopWindow(Window):
         super().__init__(backend, steps, out_dir, facts)
         ranges.listener = self._detail.on_range
         with self._stopping_on_failure():
+            self._sample_lines()
             self.begin_step(steps.start)
 
     @property

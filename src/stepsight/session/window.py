@@ -6,7 +6,7 @@ import itertools
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
@@ -15,6 +15,7 @@ from stepsight import markers
 from stepsight.capture import device, gpu_memory, ranges, triton
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.files import remove_fragments, remove_if_empty, writing_to
+from stepsight.capture.line_sampler import LineSampler
 from stepsight.capture.torch import cupti
 from stepsight.errors import StepsightError
 from stepsight.system.forks import in_forked_children
@@ -46,6 +47,7 @@ class Window:
         self.job_facts: dict[str, object] = {}
         self.backend = backend
         self._end_is_marked = False
+        self._sampler: LineSampler | None = None
         self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
         self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:
@@ -96,6 +98,8 @@ class Window:
         """Stop recording. A window with no step in it leaves nothing."""
         try:
             try:
+                if self._sampler is not None:
+                    self._sampler.stop()
                 self._mark_end()
                 if self.backend.marks:
                     with attempt_quietly("describe the job"):
@@ -135,6 +139,12 @@ class Window:
             with attempt_quietly("stop a window that failed to open"):
                 self._stop()
             raise
+
+    def _sample_lines(self, threads: Iterable[int] | None = None) -> None:
+        """Until the window closes, sample the line that these threads are on, or else this one."""
+        if self.backend.add_line is not None:
+            with attempt_quietly("sample the job's line"):
+                self._sampler = LineSampler(self.backend.add_line, threads)
 
     def _mark(self, text: str) -> None:
         if self.backend.marks:

@@ -2,47 +2,99 @@
 
 from __future__ import annotations
 
+import numpy as np
 import pandas as pd
 
 from stepsight.analysis import advice
+from stepsight.analysis.findings.lines import Line, idle_lines
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
-from stepsight.analysis.intervals import Intervals, covering, length, overlap
+from stepsight.analysis.intervals import Intervals, covering, elapsed, length, overlap
 from stepsight.analysis.queue import long_gaps
-from stepsight.summary.figures import Evidence
 from stepsight.summary.formats import as_time
 
 _MOST_PHASES = 30
+_LEAST_NAMED_SHARE = 0.1  # Of the gain, for lines to be worth a mention.
+_SPEED_UP_LINE = (
+    "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
+    "If it loops over a tensor's elements, write it as tensor operations."
+)
+_FIND_HOST_CODE = (
+    "Move the host's own work, such as metrics, logging or preprocessing, to every Nth step or to a worker. "
+    'Mark suspects with `with stepsight.annotate("name"):` to see which one it is.'
+)
 
 
 def launch_bound(facts: Facts) -> Claim | None:
-    gpu, counted, losses = facts.summary.gpu, facts.counted, facts.losses
-    if counted is None or losses is None or not losses.launch_ms:
+    counted, losses = facts.counted, facts.losses
+    if counted is None or losses is None or not (starved_ns := sum(map(length, losses.gaps.values()))):
         return None
     long = {process: long_gaps(gaps) for process, gaps in losses.gaps.items()}
-    in_long = sum(map(length, long.values())) / sum(map(length, losses.gaps.values()))
-    kernels, kernel_ms = gpu.kernel_count or 0, gpu.kernel_ms or 0
-    evidence: Evidence = {"idle_ms": losses.starved_ms, "kernels": kernels}
-    idle_ms = losses.starved_ms if losses.profiler_ms is None else losses.launch_ms  # As the headline has it.
-    message = f"The GPU is idle for {facts.time(idle_ms)}, with nothing queued"
-    if in_long > 0.5:
-        title = "The GPU waits for host code"
-        message += f". {in_long:.0%} of that is in gaps of over 1 ms"
-        if phase := _phase_holding(counted.ranges, long):
-            message += f", most of all in {code(phase)}"
-            evidence["phase"] = phase
-        if not facts.summary.steps.count:
-            message += ". No steps are marked, so this may be start-up, or a wait for work"
-        fix = (
-            "Move the host's own work, such as metrics, logging or preprocessing, to every Nth step or to a worker. "
-            'Mark suspects with `with stepsight.annotate("name"):` to see which one it is.'
-        )
+    in_long = sum(map(length, long.values())) / starved_ns
+    lines = idle_lines(facts)
+    # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
+    real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
+    at_lines_ms = min(losses.starved_ms * in_long * sum(line.share for line in lines), real_ms)
+    if not (lost_ms := max(losses.launch_ms, at_lines_ms)):
+        return None
+    idle_ms = losses.starved_ms if losses.profiler_ms is None else lost_ms  # As the headline has it.
+    claim = Claim(
+        title="The GPU waits for host code",
+        lost_ms=lost_ms,
+        message=f"The GPU is idle for {facts.time(idle_ms)}, with nothing queued.",
+        fix=_SPEED_UP_LINE if lines else _FIND_HOST_CODE,
+        evidence={"idle_ms": losses.starved_ms, "kernels": facts.summary.gpu.kernel_count or 0},
+    )
+    if lost_ms > losses.launch_ms:
+        claim.evidence["shared_ms"] = lost_ms - losses.launch_ms
+    if in_long > 0.5 or at_lines_ms > lost_ms / 2:
+        _describe_long_gaps(claim, facts, counted.ranges, long, in_long)
     else:
-        title = "The host can't launch kernels fast enough"
-        if kernels:
-            message += f". It runs {facts.count(kernels, 'kernel')}, of {as_time(kernel_ms / kernels)} on average"
-        fix = advice.launch_less(facts.job)
-    message += f".{facts.profiler_caveat()}"
-    return Claim(title=title, lost_ms=losses.launch_ms, message=message, fix=fix, evidence=evidence)
+        _describe_small_kernels(claim, facts)
+    if lines and at_lines_ms >= _LEAST_NAMED_SHARE * lost_ms:
+        _name_lines(claim, facts, lines, at_lines_ms)
+    claim.message += facts.profiler_caveat()
+    return claim
+
+
+def _describe_small_kernels(claim: Claim, facts: Facts) -> None:
+    claim.title, claim.fix = "The host can't launch kernels fast enough", advice.launch_less(facts.job)
+    if kernels := facts.summary.gpu.kernel_count:
+        each = as_time((facts.summary.gpu.kernel_ms or 0) / kernels)
+        claim.message += f" It runs {facts.count(kernels, 'kernel')}, of {each} on average."
+
+
+def _describe_long_gaps(
+    claim: Claim, facts: Facts, ranges: pd.DataFrame, long: dict[int, Intervals], in_long: float
+) -> None:
+    claim.message += f" {in_long:.0%} of that is in gaps of over 1 ms"
+    if phase := _phase_holding(ranges, long):
+        claim.message += f", most of all in {code(phase)}"
+        claim.evidence["phase"] = phase
+    claim.message += "."
+    count = facts.summary.steps.count
+    if not count:
+        claim.message += " No steps are marked, so this may be start-up, or a wait for work."
+    elif (steps := _steps_holding(facts, long)) and steps <= count / 2:
+        claim.message += f" Nearly all of it comes in {steps} of the {count} steps."
+        claim.evidence["steps_with_gaps"] = steps
+
+
+def _name_lines(claim: Claim, facts: Facts, lines: list[Line], at_lines_ms: float) -> None:
+    times = [at_lines_ms * line.share / sum(each.share for each in lines) for line in lines]
+    places = [f"{facts.time(time)} {line.place}" for line, time in zip(lines, times, strict=True)]
+    claim.message += f" In the long gaps the host spends {'; '.join(places)}."
+    claim.evidence |= {"line": lines[0].name, "line_ms": times[0]}
+
+
+def _steps_holding(facts: Facts, gaps: dict[int, Intervals]) -> int | None:
+    """The fewest steps that hold nine tenths of the gaps. The time between two steps goes with the first."""
+    steps = None if facts.scope is None else facts.scope.step_ranges
+    if steps is None or len(gaps) != 1:
+        return None
+    ((process, own),) = gaps.items()
+    starts = steps.loc[steps["process"] == process, "start"].to_numpy()
+    by_step = np.diff(elapsed(own, starts), append=length(own))
+    return int(np.searchsorted(np.sort(by_step)[::-1].cumsum(), 0.9 * by_step.sum())) + 1
 
 
 def _phase_holding(ranges: pd.DataFrame, gaps: dict[int, Intervals]) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from stepsight.capture import device
+from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
 from stepsight.capture.nsys.operators import NvtxOperators
 from stepsight.errors import StepsightError
@@ -105,6 +105,7 @@ class NsysBackend(Backend):
 
     why_cupti_stays = "nsys has no way to detach it"
     has_detail = True
+    add_line = staticmethod(ranges.mark_line)
     _last_writer: subprocess.Popen[bytes] | None = None
     _hung = False
     _session_lock: IO[bytes] | None = None

@@ -1,12 +1,11 @@
-"""A window's detail under nsys: torch's operators and the job's lines, written as NVTX ranges and marks."""
+"""A window's detail under nsys: torch's operators, written as NVTX ranges."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from stepsight import markers
-from stepsight.capture import device, ranges
+from stepsight.capture import device
 from stepsight.capture.budget import StepBudget
 from stepsight.capture.torch.operators import OperatorSwitch
 from stepsight.capture.torch.state import before_other_profilers, force_stop, mute_inherited, torch_profiler_in_use
@@ -31,7 +30,7 @@ class NvtxOperators:
             return "under nsys they need a job that uses a GPU through torch"
         if torch_profiler_in_use():
             return "the job runs a torch profiler of its own"
-        switch = OperatorSwitch(self.budget, lambda line: ranges.mark(f"{markers.LINE} {line}"))
+        switch = OperatorSwitch(self.budget)
         if reason := switch.why_unsafe():
             return reason
         import torch

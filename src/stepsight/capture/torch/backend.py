@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import threading
 import time
 import warnings
@@ -83,8 +84,8 @@ class TorchBackend(Backend):
         # With operators recorded, torch would keep the tensors of vmap and jvp alive through all the timed steps.
         self._is_light = not device.collectives_run_on_cpu() or has_used_transforms()
         self._in_timed_steps = True
-        self._samples: list[tuple[int, str]] = []
-        self._switch = OperatorSwitch(self._budget, lambda line: self._samples.append((time.perf_counter_ns(), line)))
+        self._samples: list[tuple[int, str, int]] = []
+        self._switch = OperatorSwitch(self._budget)
         self._unhook: Callable[[], None] = lambda: None
 
     @property
@@ -147,6 +148,11 @@ class TorchBackend(Backend):
         else:
             self._switch.turn_off()
 
+    def add_line(self, line: str, late_ns: int) -> None:
+        """The profiler doesn't follow the sampler's thread, so the samples go into the trace's metadata."""
+        if not self._paused:
+            self._samples.append((time.perf_counter_ns(), sys.intern(line), late_ns))
+
     def stop(self) -> Recorded:
         try:
             self._running.close()
@@ -181,11 +187,12 @@ class TorchBackend(Backend):
 
     def _add_metadata(self) -> None:
         """The lines go in as `readers.torch_lines.Sites`."""
-        numbers = {line: number for number, line in enumerate(dict.fromkeys(line for _, line in self._samples))}
+        numbers = {line: number for number, line in enumerate(dict.fromkeys(line for _, line, _ in self._samples))}
         sites = {
             "lines": list(numbers),
-            "times": [at - self._clock_origin for at, _ in self._samples],
-            "at": [numbers[line] for _, line in self._samples],
+            "times": [at - self._clock_origin for at, _, _ in self._samples],
+            "at": [numbers[line] for _, line, _ in self._samples],
+            "late": [late_ns for _, _, late_ns in self._samples],
         }
         metadata: dict[str, object] = {markers.SITES_KEY: sites, markers.LIGHT_KEY: self._is_light}
         if device.world_size() > 1:  # Other tools look for the rank here.

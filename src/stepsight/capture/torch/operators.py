@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from stepsight.capture.budget import SPENT, StepBudget
-from stepsight.capture.line_sampler import LineSampler
 from stepsight.system import main_thread
 
 
 class OperatorSwitch:
-    """Decides whether the running profiler sees this thread's operators. While it does, lines are sampled too.
+    """Decides whether the running profiler sees this thread's operators.
 
     torch keeps the switch for each thread, and autograd hands it on to the threads that run a backward pass.
     """
 
-    def __init__(self, budget: StepBudget, on_line: Callable[[str], None]) -> None:
+    def __init__(self, budget: StepBudget) -> None:
         import torch
 
-        self._autograd, self._budget, self._on_line = torch.autograd, budget, on_line
+        self._autograd, self._budget = torch.autograd, budget
         self._on_main_thread = threading.current_thread() is threading.main_thread()
-        self._sampler: LineSampler | None = None  # While it is on.
+        self._is_on = False
 
     def why_unsafe(self) -> str | None:
         """The reason why a step's operators could take the window past its budget, if there is one."""
@@ -36,18 +35,17 @@ class OperatorSwitch:
 
     def turn_on(self) -> None:
         self._budget.count_operators(True)
-        self._sampler = LineSampler(self._on_line)
+        self._is_on = True
         self._set(True)
 
     def turn_off(self) -> None:
         self._set(False)
-        sampler, self._sampler = self._sampler, None
-        if sampler is not None:
-            sampler.stop()
+        if self._is_on:
+            self._is_on = False
             self._budget.count_operators(False)
 
     def hold_on(self, on: bool) -> None:
-        """Let the profiler see operators in the timed steps too, with no lines."""
+        """Let the profiler see operators in the timed steps too."""
         self._budget.timed_steps_have_operators = on
         self._settle()
 
@@ -74,7 +72,7 @@ class OperatorSwitch:
             self._autograd._enable_record_function(True)
 
     def _settle(self) -> None:
-        is_wanted = self._budget.timed_steps_have_operators or self._sampler is not None
+        is_wanted = self._budget.timed_steps_have_operators or self._is_on
         self._autograd._enable_record_function(is_wanted and not self._budget.is_spent)
 
     def _set(self, on: bool) -> None:

@@ -43,6 +43,7 @@ class ThreadedTorchBackend(Backend):
     """
 
     _thrown: ClassVar[bool] = False  # Whether torch has thrown a C++ exception, after which its state is unknown.
+    add_line = staticmethod(ranges.mark_line)
     why_cupti_stays = "a server's threads can call CUDA at any time"
 
     def __init__(self, give_way: Callable[[], None], max_memory_gb: float | None) -> None:

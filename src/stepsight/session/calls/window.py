@@ -33,6 +33,7 @@ class CallWindow(Window):
         super().__init__(backend, wanted, out_dir, {"stage": markers.SERVING})
         self.job_facts["framework"] = "serving"
         with self._stopping_on_failure():
+            self._sample_lines(calls.busy_threads)
             self._begin_calls(len(wanted), baseline)
         self.opened_at = time.monotonic()
 
