@@ -52,6 +52,12 @@ def script(text, name="job.py"):
     return name
 
 
+def planted_line(job, case):
+    """How a finding names the line of a job that has the comment "planted: CASE", up to the function."""
+    (number,) = (n for n, line in enumerate(job.read_text().splitlines(), 1) if line.endswith(f"# planted: {case}"))
+    return f"{job.name}:{number} in "
+
+
 def executable(name, body):
     """Write a shell script that stands in for a tool, and give its path."""
     path = Path(name).absolute()

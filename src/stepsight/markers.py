@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -36,6 +36,13 @@ THROUGH_LINE = ", through "  # Between the job's own line and that of a library 
 LAYER = "nn.Module: "  # Followed by a layer's name: a range around its forward pass, in the detail.
 MODULE = "stepsight.module"  # Followed by a layer's type and its name. These marks come in the model's order.
 JOB = "stepsight.job"  # Followed by key=value facts: the job's set-up, its work in a step, and its memory.
+
+# What held the job up. These are marked as a window closes, and each but the first is followed by key=value facts.
+NOW = "stepsight.now"  # The moment from which the others count their `ago_ms` back.
+COLLECTIONS = "stepsight.collections"  # Those of Python's garbage collector that had one origin.
+RECOMPILED = "stepsight.recompiled"  # torch.compile compiled a function again, in the window or before it.
+GRAPH_BREAK = "stepsight.graph_break"
+CLOCKS = "stepsight.clocks"  # NVML's readings of one GPU during the timed steps, and that GPU's limits.
 
 # A server's marks. Unless said otherwise, the payload is a call's number.
 SERVING = "serve"  # Its stage.
@@ -73,6 +80,16 @@ def fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | Non
         return kind(facts[key])
     except (KeyError, ValueError):
         return None
+
+
+def word(text: str | None) -> str | None:
+    """Write a text as a fact, which can hold no space. `unquote` reads it."""
+    return quote(text, safe=":", errors="replace") if text else None
+
+
+def listed(numbers: Iterable[float]) -> str:
+    """Write a fact that `times` reads."""
+    return ",".join(str(round(number, 3)) for number in numbers)
 
 
 def times(text: str) -> list[float]:

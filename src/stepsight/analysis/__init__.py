@@ -11,6 +11,7 @@ from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
 from stepsight.analysis.findings import QUIET_BELOW_PCT, findings_of
 from stepsight.analysis.findings.losses import find_losses
+from stepsight.analysis.findings.pauses import find_pauses
 from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.intervals import covering, length, overlap
 from stepsight.analysis.job import job_of
@@ -76,17 +77,18 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     add_model_figures(summary, capture, scope, job.recorded)
     devices = _devices(scope.counted) or _devices(capture)
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
+    pauses = find_pauses(capture, scope)
     if parts:
         summary.breakdown = breakdown_of(list(parts.values()))
-        losses = find_losses(capture, scope, summary, parts)
-        summary.findings = findings_of(Facts(summary, job, capture, scope, losses))
+        losses = find_losses(capture, scope, summary, parts, pauses)
+        summary.findings = findings_of(Facts(summary, job, capture, scope, losses, pauses))
         if losses.unseen_ms > losses.unprofiled_ms * QUIET_BELOW_PCT / 100:
             summary.notes.append(
                 f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the host or launched work waits for it. "
                 "Another process, another GPU or work that was not recorded has that time, and no gain is put on it."
             )
     else:
-        summary.findings = findings_of(Facts(summary, job, capture, scope))
+        summary.findings = findings_of(Facts(summary, job, capture, scope, pauses=pauses))
     summary.spread = spread_of(scope, summary)
     summary.timeline = timeline_of(capture, scope, summary)
 

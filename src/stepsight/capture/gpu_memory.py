@@ -18,6 +18,11 @@ def allocated_bytes(gpu: int | None) -> int:
     return 0 if gpu is None else int(_statistics(gpu)["allocated_bytes"]["all"]["current"])
 
 
+def retries() -> int:
+    """How often the allocator has found no room, emptied its cache, and tried again."""
+    return 0 if (gpu := main_gpu()) is None else int(_statistics(gpu)["num_alloc_retries"])
+
+
 def memory_facts() -> dict[str, int]:
     if (gpu := main_gpu()) is None:
         return {}

@@ -117,6 +117,7 @@ class _Export:
         calls = self._calls()
         launch_times = LaunchTimes(calls)
         launches, waits = tables.launches_and_waits(calls)
+        allocations = tables.allocations(calls)
         del calls
         kernels = self._work("KERNEL", _KERNEL_COLUMNS)
         kernels["shared_bytes"] += kernels.pop("dynamic_bytes")
@@ -137,6 +138,7 @@ class _Export:
             devices=self._devices(),
             launches=launches,
             waits=waits,
+            allocations=allocations,
             diagnostics=[text for (text,) in self._rows("DIAGNOSTIC_EVENT", "distinct text", "{severity} in (2, 3)")],
             notes=self._notes,
             symbols=symbols,

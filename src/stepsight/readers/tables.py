@@ -27,6 +27,9 @@ LAUNCH_CALL = re.compile(r"Launch(Cooperative)?Kernel|GraphLaunch")
 # Calls in which the host waits for the GPU, and calls in which it may: a copy of pageable memory blocks.
 SYNC_CALL = re.compile(r"(Stream|Device|Event|Ctx|Thread)Synchronize|Memcpy(?!\w*Async)|^(cuda|cuMem|hip)Free(_v\d+)?$")
 COPY_CALL = re.compile(r"Memcpy\w*Async")
+# Calls that take memory from CUDA or give it back. Those of CUDA's own pools, which end in Async, are cheap.
+ALLOCATE_CALL = re.compile(r"^(cuda|hip|cuMem)((Host)?(Malloc|Alloc)(Host)?|Create|Map|SetAccess)(_v\d+)?$")
+FREE_CALL = re.compile(r"^(cuda|hip|cuMem)((Host)?Free(Host)?|Unmap|Release)(_v\d+)?$")
 
 CALLS = dict.fromkeys(("start", "end", "process", "correlation", "thread"), "int64")
 GRID = ("grid_x", "grid_y", "grid_z")
@@ -80,6 +83,7 @@ class Capture:
     devices: dict[int, Device]
     launches: pd.DataFrame  # The host's calls that launch a kernel or a `graph`, as CALLS.
     waits: pd.DataFrame  # Those of SYNC_CALL and COPY_CALL, as CALLS and with `sync` for the former.
+    allocations: pd.DataFrame  # Those of ALLOCATE_CALL and FREE_CALL, as CALLS and with `frees` and `pinned`.
     diagnostics: list[str]  # The tool's own warnings, which matter only when the capture is empty.
     notes: list[str]
     symbols: dict[str, set[str]] = field(default_factory=dict)  # Each kernel name's mangled forms.
@@ -118,15 +122,21 @@ def named(keys: pd.Series[int], names: Mapping[int, str], default: str) -> pd.Ca
 
 def launches_and_waits(calls: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     """`Capture`'s two tables of CUDA calls, from CALLS with a `name`."""
-    names = calls["name"].cat
-
-    def matching(pattern: re.Pattern[str]) -> NDArray[np.bool_]:
-        return np.array([bool(pattern.search(name)) for name in names.categories], dtype=bool)[names.codes]
-
-    sync, launch, plain = matching(SYNC_CALL), matching(LAUNCH_CALL), calls[list(CALLS)]
-    wait = sync | matching(COPY_CALL)
-    graph = matching(re.compile("GraphLaunch"))
+    sync, launch, plain = _matching(calls, SYNC_CALL), _matching(calls, LAUNCH_CALL), calls[list(CALLS)]
+    wait = sync | _matching(calls, COPY_CALL)
+    graph = _matching(calls, re.compile("GraphLaunch"))
     return plain[launch].assign(graph=graph[launch]), plain[wait].assign(sync=sync[wait])
+
+
+def allocations(calls: pd.DataFrame) -> pd.DataFrame:
+    """`Capture.allocations`, from CALLS with a `name`."""
+    found = calls[_matching(calls, ALLOCATE_CALL) | _matching(calls, FREE_CALL)]
+    return found[list(CALLS)].assign(frees=_matching(found, FREE_CALL), pinned=_matching(found, re.compile("Host")))
+
+
+def _matching(calls: pd.DataFrame, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+    names = calls["name"].cat
+    return np.array([bool(pattern.search(name)) for name in names.categories], dtype=bool)[names.codes]
 
 
 class LaunchTimes:

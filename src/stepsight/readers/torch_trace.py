@@ -146,6 +146,7 @@ def _capture(trace: _Trace, events: Events) -> Capture:
         devices={each.id: _device(each) for each in trace.device_properties},
         launches=launches,
         waits=waits,
+        allocations=tables.allocations(calls),
         operators=events.operators.operators(),
         operator_calls=found["operator"].drop(columns="name"),
         traces_operators=not trace.is_light and trace.log is None,

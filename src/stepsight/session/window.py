@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from stepsight.capture.files import remove_fragments, remove_if_empty, writing_t
 from stepsight.capture.line_sampler import LineSampler
 from stepsight.capture.torch import cupti
 from stepsight.errors import StepsightError
+from stepsight.session.pauses import PauseRecorder
 from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import attempt_quietly
 
@@ -48,6 +49,7 @@ class Window:
         self.backend = backend
         self._end_is_marked = False
         self._sampler: LineSampler | None = None
+        self._pauses = PauseRecorder(facts)
         self._rank_facts = {name: facts[name] for name in ("rank", "world_size") if name in facts}
         self._folder = self._new_folder(out_dir, facts["stage"]) if backend.makes_file else out_dir
         try:
@@ -64,6 +66,8 @@ class Window:
         with self._stopping_on_failure():
             if backend.sees_gpu and device.in_use():
                 cupti.Cupti.attached = True
+            if backend.marks:
+                self._pauses.start()
             self._mark(markers.window_mark(**facts))
 
     @property
@@ -92,6 +96,7 @@ class Window:
 
     def leave_to_parent(self) -> None:
         """Called in a child that was forked inside the window."""
+        self._pauses.leave_to_parent()
         self.backend.leave_to_parent()
 
     def _stop(self) -> Recorded | None:
@@ -152,7 +157,8 @@ class Window:
 
     def _mark_end(self) -> None:
         """Mark the end of the steps that count, once, and wait for the GPU."""
-        with attempt_quietly("mark the window's end"):  # After a CUDA fault, the capture is still worth keeping.
+        # After a CUDA fault, the capture is still worth keeping.
+        with attempt_quietly("mark the window's end"), closing(self._pauses):
             self.resume()
             if not self._end_is_marked:
                 self._end_is_marked = True
@@ -164,8 +170,9 @@ class Window:
     def _mark_job(self) -> None:
         """Write what is known of the job by the window's end."""
         with attempt_quietly("read the GPU's memory"):
-            self.job_facts |= gpu_memory.memory_facts()
+            self.job_facts |= gpu_memory.memory_facts() | self._pauses.facts()
         ranges.mark(markers.facts_mark(markers.JOB, **self.job_facts))
+        self._pauses.mark()
 
     def _new_folder(self, out_dir: Path, stage: object) -> Path:
         return new_folder(out_dir, stage, self._name())

@@ -13,6 +13,10 @@ from stepsight.summary.figures import Finding
 RULE_MODULES = (
     "matmul",
     "counters",
+    "throttling",
+    "recompilation",
+    "collector",
+    "allocator",
     "input",
     "launches",
     "syncs",
@@ -23,7 +27,7 @@ RULES: list[Rule] = [rule for name in RULE_MODULES for rule in import_module(f"{
 
 QUIET_BELOW_PCT = 2
 _GAIN_IN_HIDDEN_TIME = 0.2  # For ranking alone: the share of time that nobody has looked into that a fix might win.
-_STALLS = ("input", "copies", "communication")  # Causes whose time a profiler measures, and doesn't add to.
+_STALLS = ("input", "copies", "communication", "pause")  # Causes whose time a profiler measures, and doesn't add to.
 
 
 def findings_of(facts: Facts) -> list[Finding]:

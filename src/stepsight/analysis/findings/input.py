@@ -39,9 +39,10 @@ def _input_stall_without_gpu(facts: Facts) -> Claim | None:
     data, steps = facts.summary.phases.get("data"), facts.summary.steps
     if data is None or not steps.count or facts.serving:
         return None
+    fetching_ms = data.host_ms - (0 if facts.pauses is None else facts.pauses.in_phase_ms("data"))
     return Claim(
         title="The step waits for input",
-        lost_ms=min(data.host_ms / steps.count - ms(LONG_GAP_NS), steps.baseline_ms or math.inf) * steps.count,
+        lost_ms=min(fetching_ms / steps.count - ms(LONG_GAP_NS), steps.baseline_ms or math.inf) * steps.count,
         message=f"Fetching input takes {facts.time(data.host_ms)}, and no GPU work was recorded that could hide it.",
         fix=_LOAD_AHEAD,
         evidence={"data_ms": data.host_ms},

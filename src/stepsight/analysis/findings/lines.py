@@ -68,6 +68,8 @@ def waiting_line(facts: Facts) -> str | None:
     spans = {}
     for process in scope.host:
         waits = pd.concat([waits_of(capture, each, process) for each in scopes])
+        if facts.pauses is not None and len(facts.pauses.allocations):  # Those waits are `allocator-churn`'s.
+            waits = waits[~waits["start"].isin(capture.allocations["start"])]
         spans[process] = covering(waits[~waits["bulk_pageable"]])
     line = line_within(facts, spans)
     return None if line is None else line.name

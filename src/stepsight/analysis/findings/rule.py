@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.findings.pauses import Pauses
 from stepsight.analysis.job import Job
 from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
@@ -14,7 +15,7 @@ from stepsight.summary import Summary
 from stepsight.summary.figures import Evidence, Kernel
 from stepsight.summary.formats import as_size, as_time, per_unit
 
-Cause = Literal["kernels", "copies", "communication", "input", "host"]
+Cause = Literal["kernels", "copies", "communication", "input", "pause", "host"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Facts:
     capture: Capture | None = None  # All of it, with the window's detail and whatever else is outside the steps.
     scope: Scope | None = None
     losses: Losses | None = None  # None where there is no GPU timeline: from ncu alone, or with no GPU activity.
+    pauses: Pauses | None = None  # None from ncu alone.
 
     @property
     def counted(self) -> Capture | None:
@@ -64,6 +66,12 @@ class Facts:
     @property
     def serving(self) -> bool:
         return self.summary.serving is not None
+
+    def paused_ms(self, kind: str) -> float:
+        """What one kind of pause costs: the GPU's idle time or, with no GPU timeline, the host's own time."""
+        if self.losses is not None:
+            return self.losses.paused_ms[kind]
+        return 0 if self.pauses is None else self.pauses.host_ms(kind)
 
     def time(self, total_ms: float) -> str:
         return as_time(self.summary.per_step(total_ms)) + per_unit(self.summary)

@@ -93,7 +93,7 @@ def _causes(extra: _ExtraWork) -> list[Cause]:
     causes: list[Cause] = ["copies"] if extra.phase == "to_device" else []
     if extra.on_gpu:
         return [*causes, "kernels"]
-    return ["input", "host"] if extra.phase in ("data", "") else [*causes, "host"]
+    return ["input", "pause", "host"] if extra.phase in ("data", "") else [*causes, "pause", "host"]
 
 
 def _extra_work(found: Straggler) -> _ExtraWork:
