@@ -22,9 +22,9 @@ from traces import (
 )
 
 from stepsight import markers
-from stepsight.analysis.findings import findings_of
-from stepsight.analysis.findings.matmul import kind_of
+from stepsight.analysis.findings import add_findings
 from stepsight.analysis.findings.rule import Facts
+from stepsight.analysis.findings.waste.slow_products import kind_of
 from stepsight.capture.line_sampler import LineSampler
 from stepsight.summary import Summary
 from stepsight.summary.figures import Gpu, Kernel, Source, Steps
@@ -34,10 +34,10 @@ def lost(summary):
     return {finding.id: pytest.approx(summary.per_step(finding.lost_ms), abs=0.05) for finding in summary.findings}
 
 
-def test_a_healthy_run_has_none_and_is_told_so():
+def test_a_busy_gpu_has_no_findings_but_is_not_healthy_for_that():
     summary = steps(10, lambda t: [kernel(t, t, t + 9.9, GEMM)])
     assert summary.findings == []
-    assert "healthy" in repr(summary)
+    assert "healthy" not in repr(summary) and "Nothing worth fixing" in repr(summary)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -258,7 +258,9 @@ def test_counters_give_each_kernel_to_one_finding():
         measured(GEMM, 40, 12, 20, 0, tensor_core=True),
     ]
     figures = {"window_ms": None, "steps": Steps(), "phases": {}, "gpu": Gpu(kernel_ms=100), "kernel_rows": rows}
-    found = findings_of(Facts(Summary(source=Source("ncu", ""), **figures)))
+    summary = Summary(source=Source("ncu", ""), **figures)
+    add_findings(Facts(summary))
+    found = summary.findings
     assert [(each.id, each.lost_ms) for each in found] == [("uncoalesced-access", 12), ("low-occupancy", 5)]
     assert "registers" in found[1].message
 

@@ -42,7 +42,7 @@ def test_each_report_says_which_figures_it_shows(baseline_ms, which, expected):
     assert [row.value for row in shown] == [f"{step_ms}.00 ms", f"{busy_pct}.0%", f"{copy_pct}.0%"]
     assert all(re.search(rf"\b{which}\b", row.detail) for row in shown)
     assert f"{busy_pct}% of the {which} step" in verdict(summary)
-    assert ("looks healthy" in verdict(summary)) == (which == "unprofiled")
+    assert ("busy only" not in verdict(summary)) == (which == "unprofiled")
     logged, keys = scalars(summary, "s"), ("step_ms", "gpu_busy_pct", "copy_overhead_pct")
     assert tuple(logged[f"s/{key}"] for key in keys) == expected
     assert tuple(logged[f"s/profiled_{key}"] for key in keys) == (20, 45, 5)

@@ -132,6 +132,7 @@ def test_a_stored_summary_opens_whole():
     opened, written = Summary.load(stored).to_dict(), json.loads(stored.read_text())
     assert opened == summarize(stored).to_dict()
     unmeasured = dict.fromkeys(opened["kernels"][0])
+    assert opened.pop("attainable_step_ms") is None
     assert opened["gpu"].pop("compute_capability") is None
     assert (opened.pop("quiet_findings"), opened["steps"].pop("baseline_blocks_ms")) == ({}, None)
     assert set(opened.pop("unprofiled").values()) == {None}

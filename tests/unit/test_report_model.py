@@ -58,11 +58,15 @@ def test_what_was_not_measured_is_left_out():
     assert not any(words in partly.to_html() for words in ("Roofline", "retries", "eadroom", "None"))
 
 
-def test_a_busy_gpu_with_a_low_mfu_is_not_called_healthy():
+def test_healthy_is_earned_by_the_mfu_or_the_roofline():
     summary = replace(small_model(), findings=[])
-    assert "looks healthy" in verdict(summary)
+    summary.compute.mfu_pct = 40
+    assert "looks healthy: the GPU is busy 80% of the unprofiled step, the MFU is 40.0%" in verdict(summary)
     summary.compute.mfu_pct = 11.1
     assert verdict(summary) == "Nothing worth fixing was found, though the MFU is only 11.1%."
+    for row in summary.operators:
+        row.peak_pct = 88
+    assert "looks healthy" in verdict(summary) and "reach 66% of their roofline" in verdict(summary)
 
 
 def test_a_real_model_with_every_figure_fits_the_screen():

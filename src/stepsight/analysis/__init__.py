@@ -9,7 +9,7 @@ import numpy as np
 from stepsight.analysis.breakdown import breakdown_of, cut_window
 from stepsight.analysis.call_phases import call_phase_figures
 from stepsight.analysis.copies import copy_figures
-from stepsight.analysis.findings import QUIET_BELOW_PCT, findings_of
+from stepsight.analysis.findings import QUIET_BELOW_PCT, add_findings
 from stepsight.analysis.findings.losses import find_losses
 from stepsight.analysis.findings.pauses import find_pauses
 from stepsight.analysis.findings.rule import Facts
@@ -74,21 +74,21 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     """Add what follows from the figures. Call it last: ncu's counters can change what is known of a kernel."""
     add_unprofiled(summary)
     job = job_of(capture, scope)
-    add_model_figures(summary, capture, scope, job.recorded)
+    work = add_model_figures(summary, capture, scope, job.recorded)
     devices = _devices(scope.counted) or _devices(capture)
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     pauses = find_pauses(capture, scope)
     if parts:
         summary.breakdown = breakdown_of(list(parts.values()))
         losses = find_losses(capture, scope, summary, parts, pauses)
-        summary.findings = findings_of(Facts(summary, job, capture, scope, losses, pauses))
+        add_findings(Facts(summary, job, capture, scope, losses, pauses, work))
         if losses.unseen_ms > losses.unprofiled_ms * QUIET_BELOW_PCT / 100:
             summary.notes.append(
                 f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the host or launched work waits for it. "
                 "Another process, another GPU or work that was not recorded has that time, and no gain is put on it."
             )
     else:
-        summary.findings = findings_of(Facts(summary, job, capture, scope, pauses=pauses))
+        add_findings(Facts(summary, job, capture, scope, pauses=pauses))
     summary.spread = spread_of(scope, summary)
     summary.timeline = timeline_of(capture, scope, summary)
 

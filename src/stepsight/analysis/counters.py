@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stepsight.analysis import launch_figures as figures
-from stepsight.analysis.findings import findings_of
+from stepsight.analysis.findings import add_findings
 from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.kernels import judge_by_name, longest_first
 from stepsight.analysis.model.categories import categories_by_name
+from stepsight.analysis.model.workload import workload_by_name
 from stepsight.analysis.short_names import short_names
 from stepsight.analysis.tensor import time_shares
 from stepsight.analysis.units import ms, pct
@@ -93,14 +94,14 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
     )
     summary.tensor.active_pct = mean(everything, figures.tensor_activity)
     summary.tensor.evidence = "counters" if has_tensor_counters(counters) else "names"
-    summary.findings = findings_of(Facts(summary))
+    add_findings(Facts(summary, work=workload_by_name(summary.kernel_rows)))
     return summary
 
 
 def add_steps(summary: Summary, steps: dict[str, Any]) -> None:
     """Tell an ncu summary which window it is of."""
     summary.steps = Steps(**steps)
-    summary.findings = findings_of(Facts(summary))
+    add_findings(Facts(summary, work=workload_by_name(summary.kernel_rows)))
     if summary.steps.count is None:
         summary.notes.append("The launches are not those of whole steps, so the figures are totals, not per step.")
 

@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 CONVOLUTION, CONVOLUTION_BACKWARD = CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
+SDPA = "aten::scaled_dot_product_attention"
 OPTIMIZER_STEP = "Optimizer.step#"  # How the name of torch's own range around an optimizer's step begins.
 
 _MOST_ELEMENTS = 2**56  # Far more than any memory holds.
@@ -22,6 +23,7 @@ class Operator(NamedTuple):
     elements: tuple[int, ...] = ()  # In memory, which is fewer than the shape's for an expanded tensor.
     # Only of CONVOLUTIONS: the output, or the gradients of the input and the weight, with () for one that is not made.
     outputs: tuple[Shape, ...] = ()
+    is_causal: bool | None = None  # Only of SDPA, in a torch trace.
 
 
 def is_shape(sizes: object) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Raw, Struct, field
 from numpy.typing import NDArray
 
-from stepsight.readers.operators import CONVOLUTION, CONVOLUTION_BACKWARD, CONVOLUTIONS, Operator, Shape, is_shape
+from stepsight.readers.operators import CONVOLUTION, CONVOLUTION_BACKWARD, CONVOLUTIONS, SDPA, Operator, Shape, is_shape
 from stepsight.readers.tables import UNKNOWN
 
 _DTYPES = {
@@ -30,6 +30,7 @@ _DTYPES = {
     "signed char": "int8",
     "unsigned char": "uint8",
 }
+_WITH_SETTINGS = (*CONVOLUTIONS, SDPA)
 _NOTHING = Raw(b"[]")
 
 
@@ -59,7 +60,7 @@ class OperatorReader:
             args = list(map(self._decode_or_ignore, texts))
         inputs = (map(bytes, map(attrgetter(part), args)) for part in ("dims", "types", "strides"))
         settings = (
-            bytes(each.settings) if name in CONVOLUTIONS else b"[]" for name, each in zip(names, args, strict=True)
+            bytes(each.settings) if name in _WITH_SETTINGS else b"[]" for name, each in zip(names, args, strict=True)
         )
         columns = {
             "operator": map(self._numbers.__getitem__, zip(names, *inputs, settings, strict=True)),
@@ -87,6 +88,8 @@ def _operator(name: str, dims: list[Any], types: list[Any], strides: list[Any], 
     if not (tensors := list(_tensors(dims, types, strides))):
         return Operator(name)
     shapes, dtypes, elements = zip(*tensors, strict=True)
+    if name == SDPA:
+        return Operator(name, shapes, dtypes, elements, is_causal=settings[5] == "True" if settings[5:] else None)
     outputs: tuple[Shape, ...] = ()
     with suppress(ValueError, IndexError, ZeroDivisionError):  # Before torch 2.1, a trace has no settings.
         if name == CONVOLUTION:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from stepsight.summary.formats import as_ms, as_pct, clip, headline_span, per_un
 from stepsight.summary.headline import headline_figures
 
 _BUSY_ENOUGH_PCT = 75  # Under this, a run with no findings is not called healthy.
-_LOW_MFU_PCT = 20  # Nor is it under this.
+_GOOD_MFU_PCT = 35  # Where well-tuned training begins. It is also enough as the tensor cores' measured activity.
+_NEAR_ROOFLINE_PCT = 60  # As a mean over the step, of each operator's share of its own limit.
 _MAX_TITLE = 200
 
 
@@ -33,7 +35,15 @@ def judge(summary: Summary) -> Verdict:
     if (doubt := _doubt(summary)) is not None:
         return Verdict("unsure", f"Nothing worth fixing was found{doubt}.")
     busy = f"the GPU is busy {headline_figures(summary).gpu_busy_pct:.0f}% of {headline_span(summary)}"
-    return Verdict("healthy", f"This run looks healthy: {busy}, and nothing worth fixing was found.")
+    if (merit := _merit(summary)) is not None:
+        return Verdict("healthy", f"This run looks healthy: {busy}, {merit}, and nothing worth fixing was found.")
+    if summary.compute.mfu_pct is not None:
+        return Verdict(
+            "unsure", f"Nothing worth fixing was found, though the MFU is only {as_pct(summary.compute.mfu_pct)}."
+        )
+    return Verdict(
+        "unsure", f"Nothing worth fixing was found, and {busy}. With no MFU, its work may still be wasteful."
+    )
 
 
 def title(finding: Finding) -> str:
@@ -74,8 +84,19 @@ def _doubt(summary: Summary) -> str | None:
         return " on the ranks that reported, but some are missing"
     if busy_pct < _BUSY_ENOUGH_PCT:
         return f", though the GPU is busy only {busy_pct:.0f}% of {headline_span(summary)}"
-    if (mfu_pct := summary.compute.mfu_pct) is not None and mfu_pct < _LOW_MFU_PCT:
-        return f", though the MFU is only {as_pct(mfu_pct)}"
+    return None
+
+
+def _merit(summary: Summary) -> str | None:
+    """What shows that a busy GPU does its work well."""
+    mfu_pct, headline = summary.compute.mfu_pct, headline_figures(summary)
+    if mfu_pct is not None and mfu_pct >= _GOOD_MFU_PCT:
+        return f"the MFU is {as_pct(mfu_pct)}"
+    if mfu_pct is None and (headline.tensor_active_pct or 0) >= _GOOD_MFU_PCT:
+        return f"its tensor cores are active {as_pct(headline.tensor_active_pct)} of the time"
+    kernels_pct = sum(row.ms * (row.peak_pct or 0) for row in summary.operators) / (summary.gpu.kernel_ms or math.inf)
+    if (roofline_pct := kernels_pct * (headline.gpu_busy_pct or 0) / 100) >= _NEAR_ROOFLINE_PCT:
+        return f"its operators reach {roofline_pct:.0f}% of their roofline"
     return None
 
 

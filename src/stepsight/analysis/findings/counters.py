@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stepsight.analysis.findings.matmul import kind_of
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code, time_of
+from stepsight.analysis.findings.waste.slow_products import kind_of
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.launch_figures import LATENCY_BOUND_BELOW_PCT
 from stepsight.summary.figures import Evidence, Kernel

@@ -8,7 +8,9 @@ from typing import Literal
 
 from stepsight.analysis.findings.losses import Losses
 from stepsight.analysis.findings.pauses import Pauses
+from stepsight.analysis.findings.savings import Saving
 from stepsight.analysis.job import Job
+from stepsight.analysis.model.workload import Workload
 from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
@@ -39,6 +41,7 @@ class Claim:
     evidence: Evidence = field(default_factory=dict)  # Times and counts are over the window.
     always_shown: bool = False  # However small its gain is.
     gpu_only: bool = False  # The fix shortens only the GPU's work, so the gain ends where the host becomes the limit.
+    saving: Saving | None = None  # For a fix that shortens kernels: which ones. That tells which gains overlap.
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Facts:
     scope: Scope | None = None
     losses: Losses | None = None  # None where there is no GPU timeline: from ncu alone, or with no GPU activity.
     pauses: Pauses | None = None  # None from ncu alone.
+    work: Workload | None = None  # None with no GPU activity.
 
     @property
     def counted(self) -> Capture | None:

@@ -10,6 +10,7 @@ from stepsight.analysis.model.efficiency import compute_figures, gpu_peaks, memo
 from stepsight.analysis.model.layers import layer_rows
 from stepsight.analysis.model.operators import MOST_ROWS, operator_rows
 from stepsight.analysis.model.work import cpu_work, gpu_work, in_passes
+from stepsight.analysis.model.workload import Workload, workload_of
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import ms, pct
 from stepsight.readers.nesting import NONE
@@ -21,8 +22,8 @@ from stepsight.system.gpu_peaks import Peaks
 _MOSTLY_PCT = 95
 
 
-def add_model_figures(summary: Summary, capture: Capture, scope: Scope, facts: dict[str, str]) -> None:
-    """Call it once the summary has its kernels and its unprofiled step."""
+def add_model_figures(summary: Summary, capture: Capture, scope: Scope, facts: dict[str, str]) -> Workload | None:
+    """Call it once the summary has its kernels and its unprofiled step. The findings read what it returns."""
     own = capture.ranges[capture.ranges["own"] & capture.ranges["process"].isin(scope.host)]
     marks = list(own.sort_values("start", kind="stable")["name"].unique())
     calls, peaks, notes = OperatorCalls(capture), gpu_peaks(summary, facts), list[str]()
@@ -44,6 +45,7 @@ def add_model_figures(summary: Summary, capture: Capture, scope: Scope, facts: d
     if summary.categories and not facts:
         notes.append("The capture does not record the job's layers, batch size or memory.")
     summary.notes += [note for note in notes if note not in summary.notes]  # --deep concludes twice.
+    return workload_of(work, calls, capture, summary.kernel_rows) if summary.categories else None
 
 
 def _drop_flops(summary: Summary, notes: list[str]) -> None:

@@ -27,6 +27,7 @@ class OperatorCalls:
     Attributes:
         layer_names: The names to which `layers_at` gives indexes.
         is_backward: Whether each call is in the backward pass.
+        is_recomputed: Whether each call repeats forward work in the backward pass, as checkpointing does.
         owners: For each call, the matrix operator whose work it is a part of, if any.
     """
 
@@ -37,6 +38,7 @@ class OperatorCalls:
         self._is_node = self._named(lambda name: name.startswith(_BACKWARD_NODE))
         self._nodes = self._tree.nearest(self._is_node)
         self.is_backward = self._nodes != NONE
+        self.is_recomputed = self._tree.nearest(self._repeats_forward_call()) != NONE
         self.owners = self._tree.outermost(self._named(is_matrix_operator))
 
         self._layers = Nesting(self._ranges[rows_named(self._ranges, lambda name: name.startswith(markers.LAYER))])
@@ -80,12 +82,6 @@ class OperatorCalls:
         from_node = (nodes != NONE) & ~runs_again
         return np.where(from_node, look_up(self._layer_of_node, nodes), look_up(self._layer_of_range, ranges))
 
-    def recomputes(self) -> NDArray[np.bool_]:
-        """Whether each call repeats a forward operator in the backward pass. Autograd numbers such a call."""
-        is_numbered = (self.rows["sequence"] != UNKNOWN).to_numpy()
-        inputs = pd.factorize(pd.Series([each[:2] for each in self.operators], dtype=object))[0][self.rows["operator"]]
-        return np.asarray(self.is_backward & is_numbered & np.isin(inputs, inputs[~self.is_backward]))
-
     def optimizer_times(self) -> dict[int, Intervals]:
         """By process. An optimizer that is given a closure runs the passes first, which are not its own."""
         steps = self.rows[self._named(lambda name: name.startswith(OPTIMIZER_STEP))].sort_values("end")
@@ -94,6 +90,12 @@ class OperatorCalls:
         after["start"] = after["start"].where(~(after["passes_end"] > after["start"]), after["passes_end"])
         spans = pd.concat([after, self._ranges[self._ranges["name"] == markers.OPTIMIZER]])
         return {int(process): covering(spans[spans["process"] == process]) for process in spans["process"].unique()}
+
+    def _repeats_forward_call(self) -> NDArray[np.bool_]:
+        """Whether each call repeats a forward operator in the backward pass. Autograd numbers such a call."""
+        is_numbered = (self.rows["sequence"] != UNKNOWN).to_numpy()
+        inputs = pd.factorize(pd.Series([each[:2] for each in self.operators], dtype=object))[0][self.rows["operator"]]
+        return np.asarray(self.is_backward & is_numbered & np.isin(inputs, inputs[~self.is_backward]))
 
     def _named(self, test: Callable[[str], bool]) -> NDArray[np.bool_]:
         passed = set(filter(test, {operator.name for operator in self.operators}))

@@ -5,7 +5,8 @@ Its columns:
     kernel: The kernel's name. It is empty on the CPU.
     operator, layer: Indexes of `OperatorCalls.operators` and `.layer_names`, or NONE.
     category: One of CATEGORIES.
-    is_backward: Whether it is in the backward pass.
+    is_backward, is_recomputed: Whether it is in the backward pass, and whether it repeats forward work there.
+    launches: 1, unless the detail was scaled to the timed steps.
     calls, flops, recomputed, elements: Those of its operator's call, which one of that call's rows has for all.
     is_matrix, lacks_flops: Whether it is matrix work, and whether it is such work with no count of its FLOPs.
 """
@@ -28,7 +29,7 @@ from stepsight.readers.tables import Capture
 from stepsight.summary.figures import Kernel
 from stepsight.summary.model import CATEGORIES
 
-_AMOUNTS = ["time", "calls", "flops", "recomputed", "elements"]
+_AMOUNTS = ["time", "launches", "calls", "flops", "recomputed", "elements"]
 _ALIKE = 0.9  # Steps are alike if this share of their launches are.
 
 SCALED = (
@@ -116,6 +117,8 @@ def _with_labels(calls: OperatorCalls, rows: pd.DataFrame, positions: Positions)
         category=rows["category"].mask(in_optimizer, "optimizer"),
         layer=calls.layers_at(rows, positions),
         is_backward=is_true_at(calls.is_backward, positions),
+        is_recomputed=is_true_at(calls.is_recomputed, positions),
+        launches=1,
         calls=(positions != NONE) & ~pd.Series(positions).duplicated().to_numpy(),
     )
     # A matrix operator's work goes to the longest of its matrix kernels, wherever in its tree that was launched.
@@ -128,7 +131,7 @@ def _with_labels(calls: OperatorCalls, rows: pd.DataFrame, positions: Positions)
     amounts = np.array([*known, (np.nan, np.nan)], dtype=float)[look_up(calls.rows["operator"].to_numpy(), owners)]
     work["is_matrix"], work["lacks_flops"] = is_matrix, is_matrix & np.isnan(amounts[:, 0])
     work["flops"], work["elements"] = np.nan_to_num(np.where(is_main[:, None], amounts, 0)).T
-    work["recomputed"] = work["flops"].where(is_true_at(calls.recomputes(), owners), 0)
+    work["recomputed"] = work["flops"].where(work["is_recomputed"] & is_matrix, 0)
     return work.astype(dict.fromkeys(_AMOUNTS, float))
 
 

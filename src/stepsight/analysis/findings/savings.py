@@ -1,0 +1,65 @@
+"""From the time that a fix takes off each kernel to the time that it takes off the step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from stepsight.analysis.findings.losses import Losses
+from stepsight.analysis.intervals import length
+from stepsight.analysis.model.workload import Workload
+from stepsight.analysis.queue import long_gaps
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What a fix takes away from each row of a `Workload`. Where it makes a kernel slower, `ms` is negative."""
+
+    ms: pd.Series[float]
+    launches: pd.Series[float]
+
+    @classmethod
+    def of(cls, work: Workload, after_ms: pd.Series[float], *, removed: pd.Series[bool] | None = None) -> Saving:
+        """`after_ms` is NaN for kernels that stay as they are. Those that are `removed` are not launched any more."""
+        launches = work.rows["launches"]
+        return cls((work.ms - after_ms).fillna(0), launches * 0 if removed is None else launches.where(removed, 0))
+
+
+def together(savings: Iterable[Saving]) -> Saving:
+    """Several fixes at once. Each kernel gains what the best of them gives it, so no time is won twice."""
+    ms, launches = zip(*((each.ms, each.launches) for each in savings), strict=True)
+    by_fix = pd.concat(ms, axis=1)
+    best, worst = by_fix.max(axis=1), by_fix.min(axis=1)
+    return Saving(best.where(best > 0, worst), pd.concat(launches, axis=1).max(axis=1))
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A saving's effect on the window, in ms on one GPU."""
+
+    kernel_ms: float
+    idle_ms: float  # Idle time that goes too, since the CPU has less to launch.
+    most_ms: float  # Past this gain, the CPU's launches are the limit.
+
+
+def gain_of(saving: Saving, work: Workload, losses: Losses | None) -> Gain:
+    """The CPU's time is taken to be in proportion to the kernels that it launches."""
+    if losses is None:
+        return Gain(kernel_ms=saving.ms.sum(), idle_ms=0, most_ms=math.inf)
+    in_host_code = losses.launch_ms * _share_in_long_gaps(losses)
+    launching_ms = max(losses.unprofiled_ms - losses.slack_ms - losses.input_ms - in_host_code, 0)
+    removed = saving.launches.sum() / max(work.rows["launches"].sum(), 1)
+    return Gain(
+        kernel_ms=saving.ms.sum() * losses.kernel_scale,
+        idle_ms=max(losses.launch_ms - in_host_code - losses.doubtful_ms, 0) * removed,
+        most_ms=losses.slack_ms + launching_ms * removed,
+    )
+
+
+def _share_in_long_gaps(losses: Losses) -> float:
+    """Such gaps are the job's own Python, which launching less doesn't shorten."""
+    gaps = losses.gaps.values()
+    return sum(length(long_gaps(each)) for each in gaps) / max(sum(map(length, gaps)), 1)

@@ -1,0 +1,125 @@
+"""Chains of memory-bound kernels, each of which reads what the one before it has just written."""
+
+from __future__ import annotations
+
+from math import prod
+
+import pandas as pd
+
+from stepsight.analysis import advice
+from stepsight.analysis.findings.rule import Claim, Facts, Rule
+from stepsight.analysis.findings.savings import Saving
+from stepsight.analysis.findings.waste import rates
+from stepsight.analysis.findings.waste.alignment import ALIGNED_SPEEDUP, misaligned_rows
+from stepsight.analysis.findings.waste.claims import BY_NAMES, longest_in, time_in, waste_claim
+from stepsight.analysis.findings.waste.layout import in_channels_last
+from stepsight.analysis.findings.waste.slow_products import on_fast_path
+from stepsight.analysis.findings.waste.traced_masks import with_traced_masks
+from stepsight.analysis.model.categories import MATRIX
+from stepsight.analysis.model.traffic import element_bytes
+from stepsight.analysis.model.workload import Workload
+from stepsight.readers.operators import Operator
+
+# torch's and cuDNN's own. Other libraries' kernels are fused already, and the compiler leaves them be.
+# A fill reads nothing, so it is in no chain.
+_EAGER_KERNEL = r"^(?!.*(multi_tensor_apply|FillFunctor)).*\bat::|softmax_warp_|cudnn::(bn_|batchnorm_)"
+_COMPILED_KERNEL = r"^triton_(poi|red|per)_"
+_MOST_ASSUMED_SPEEDUP = 4  # Of a chain whose bytes are not known.
+
+
+def unfused_ops(facts: Facts) -> Claim | None:
+    if (work := facts.work) is None or not work.is_ordered:
+        return None
+    rows = work.in_category("elementwise", "normalization") & work.kernel_matches(_EAGER_KERNEL)
+    if not rows.any():
+        return None
+    fused_ms, is_kept = _fused(facts, work, rows)
+    time, evidence = time_in(facts, work, rows)
+    longest, operator = longest_in(work, rows)
+    launches = work.rows["launches"]
+    message = (
+        f"Elementwise operators, casts, norms and losses each make a pass over memory of their own: "
+        f"{facts.count(launches[rows].sum(), 'kernel')} take {time}. {longest} "
+        f"Fused into {facts.count(launches[is_kept].sum(), 'kernel')}, they need about {facts.time(fused_ms.sum())}."
+    )
+    if not operator:
+        message += (
+            f" {BY_NAMES}. A chain is taken to need its longest kernel's time, and a quarter of its own at least."
+        )
+    after = fused_ms
+    if not work.kernel_matches(_COMPILED_KERNEL).any():  # The compiler also chooses layouts, and pads products.
+        padded, _ = on_fast_path(
+            facts, work, misaligned_rows(facts, work) & work.in_category("matmul"), ALIGNED_SPEEDUP
+        )
+        after = pd.concat([after, in_channels_last(facts, work), padded], axis=1).min(axis=1)
+        masked = with_traced_masks(facts, work)
+        if masked.notna().any():
+            after = after.fillna(masked)
+            message += (
+                " Before version 5.18, transformers gives compiled attention a mask that it doesn't need. The gain "
+                f"allows for that: attention would take {facts.time(masked.sum())}, and now takes "
+                f"{facts.time(work.ms[masked.notna()].sum())}."
+            )
+    return waste_claim(
+        facts,
+        work,
+        Saving.of(work, after, removed=(rows & ~is_kept) | (after == 0)),
+        title="Memory-bound kernels are not fused",
+        message=message,
+        fix=advice.fuse_kernels(facts.job),
+        evidence=evidence | operator | {"kernels": float(launches[rows].sum())},
+    )
+
+
+def chain_numbers(work: Workload) -> pd.Series[int]:
+    """A chain is the kernels between one that the compiler can't fuse, such as a matrix product, and the next."""
+    return work.in_category(*MATRIX, "optimizer", "communication").astype(int).cumsum()
+
+
+def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Series[float], pd.Series[bool]]:
+    """The time of these rows once fused, and one row for each kernel that is left.
+
+    A chain's operators on tensors of one size become one kernel. It moves as many tensors as the one among them that
+    moves the most, in the narrowest type among them.
+    """
+    own = pd.DataFrame(
+        {
+            "chain": chain_numbers(work),
+            "size": work.of_operator(_largest_size).fillna(0),
+            "tensors": work.of_operator(_tensors_moved),
+            "width": work.of_operator(_narrowest_float),
+            "ms": work.ms,
+            "launches": work.rows["launches"],
+        }
+    )[rows]
+    groups = own.groupby(["chain", "size"])
+    moved = own["size"] * own["launches"] * groups["tensors"].transform("max") * groups["width"].transform("min")
+    now = groups["ms"].transform("sum")
+    assumed = groups["ms"].transform("max").clip(lower=now / _MOST_ASSUMED_SPEEDUP)
+    needed = rates.memory_ms(moved, facts.summary.compute, rates.FUSED).fillna(assumed)
+    fused_ms = own["ms"] * (needed / now).clip(upper=1)
+    is_kept = groups.cumcount() == 0
+    return fused_ms.reindex(work.rows.index), is_kept.reindex(work.rows.index, fill_value=False)
+
+
+def _largest_size(operator: Operator) -> int | None:
+    return max(map(prod, operator.shapes), default=None)
+
+
+def _tensors_moved(operator: Operator) -> int | None:
+    """Its inputs of the largest size, and an output. A copy's output is among its inputs."""
+    sizes = list(map(prod, operator.shapes))
+    if not sizes:
+        return None
+    if operator.name == "aten::copy_":
+        return 2
+    reads = 2 if "batch_norm" in operator.name else 1  # Its statistics are of the whole batch, and must come first.
+    return reads * sizes.count(max(sizes)) + 1
+
+
+def _narrowest_float(operator: Operator) -> int | None:
+    """In bytes. nsys records no types."""
+    return min((element_bytes(dtype) or 4 for dtype in operator.dtypes if dtype and "float" in dtype), default=None)
+
+
+RULES = [Rule("unfused-ops", unfused_ops, cause="kernels")]

@@ -1,0 +1,102 @@
+"""The window's kernels in the order in which they ran, with what is known of each one's work."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import nan
+
+import numpy as np
+import pandas as pd
+
+from stepsight.analysis.model.calls import OperatorCalls
+from stepsight.analysis.model.categories import MATRIX, category_of_kernel
+from stepsight.readers.nesting import NONE
+from stepsight.readers.operators import Operator
+from stepsight.readers.tables import Capture
+from stepsight.summary.figures import Kernel
+
+
+@dataclass
+class Workload:
+    """What the rules about wasteful work read.
+
+    Attributes:
+        rows: One for each kernel, with the columns of `analysis/model/work.py` but these. `ms` is its time, and
+            `launches` how many kernels it stands for. `flops` and `elements` are its share of its operator's, or NaN.
+        kernels: By name, what the summary knows of each.
+        is_ordered: False from Nsight Compute alone, where a row is all the launches of one kernel.
+    """
+
+    rows: pd.DataFrame
+    kernels: dict[str, Kernel]
+    operators: list[Operator] = field(default_factory=list)
+    layer_names: list[str] = field(default_factory=list)
+    is_ordered: bool = True
+
+    @property
+    def ms(self) -> pd.Series[float]:
+        return self.rows["ms"]
+
+    def in_category(self, *categories: str) -> pd.Series[bool]:
+        return self.rows["category"].isin(categories)
+
+    def kernel_is(self, test: Callable[[Kernel], object]) -> pd.Series[bool]:
+        return self.rows["kernel"].isin([name for name, kernel in self.kernels.items() if test(kernel)])
+
+    def kernel_matches(self, pattern: str) -> pd.Series[bool]:
+        return self.kernel_is(lambda kernel: re.search(pattern, kernel.name))
+
+    def operator_is(self, test: Callable[[Operator], object]) -> pd.Series[bool]:
+        return self.of_operator(lambda operator: bool(test(operator))) == 1
+
+    def operator_matches(self, pattern: str) -> pd.Series[bool]:
+        return self.operator_is(lambda operator: re.search(pattern, operator.name))
+
+    def of_operator(self, figure: Callable[[Operator], float | None]) -> pd.Series[float]:
+        """A figure of each row's operator. It is NaN where it is None, or the row has no operator."""
+        codes, indexes = pd.factorize(self.rows["operator"])
+        figures = np.array([None if index == NONE else figure(self.operators[index]) for index in indexes], dtype=float)
+        return pd.Series(figures[codes], self.rows.index)
+
+    def longest_operator(self, times: pd.Series[float]) -> Operator | None:
+        """The operator whose rows have the most of some times."""
+        by_operator = times.groupby(self.rows["operator"]).sum().drop(NONE, errors="ignore")
+        return self.operators[by_operator.index[int(by_operator.argmax())]] if len(by_operator) else None
+
+    def longest_kernel(self, times: pd.Series[float]) -> Kernel:
+        return self.kernels[str(times.groupby(self.rows["kernel"], observed=True).sum().idxmax())]
+
+    def main_layers(self, times: pd.Series[float], most: int = 3) -> list[str]:
+        """The layers that have a tenth or more of some times. Repeated blocks count as one, as `blocks.*.mlp`."""
+        by_layer = times.groupby(self.rows["layer"]).sum().drop(NONE, errors="ignore")
+        names = [re.sub(r"(?<![^.])\d+(?![^.])", "*", self.layer_names[index]) for index in by_layer.index]
+        by_name = by_layer.groupby(np.array(names, dtype=object)).sum().drop("", errors="ignore")
+        return [str(name) for name in by_name[by_name >= times.sum() / 10].nlargest(most).index]
+
+
+def workload_of(work: pd.DataFrame, calls: OperatorCalls, capture: Capture, kernels: list[Kernel]) -> Workload:
+    """`work` is from `gpu_work`, which gives all of a call's FLOPs to one of its kernels."""
+    ran = capture.kernels.loc[work.index]
+    rows = work.iloc[np.lexsort((ran["start"], ran["device"]))].reset_index(drop=True)
+    rows["ms"] = rows.pop("time") / 1e6
+    matrix_ms = rows["ms"].where(rows["category"].isin(MATRIX))
+    share = matrix_ms / matrix_ms.groupby(rows["operator"]).transform("sum")
+    for amount in ("flops", "elements"):
+        rows[amount] = rows.groupby("operator")[amount].transform("sum").replace(0, nan) * share
+    return Workload(rows, {kernel.name: kernel for kernel in kernels}, calls.operators, calls.layer_names)
+
+
+def workload_by_name(kernels: list[Kernel]) -> Workload:
+    """For Nsight Compute's kernels, which come with no order and no operators."""
+    timed = [kernel for kernel in kernels if kernel.ms]
+    rows = pd.DataFrame(
+        {
+            "kernel": pd.Series([kernel.name for kernel in timed], dtype=object),
+            "ms": pd.Series([kernel.ms for kernel in timed], dtype=float),
+            "launches": pd.Series([kernel.count for kernel in timed], dtype=float),
+            "category": [category_of_kernel(each.name, "", uses_tensor_cores=bool(each.tensor_core)) for each in timed],
+        }
+    ).assign(operator=NONE, layer=NONE, calls=0.0, flops=nan, elements=nan, is_backward=False, is_recomputed=False)
+    return Workload(rows, {kernel.name: kernel for kernel in timed}, is_ordered=False)
