@@ -11,6 +11,7 @@ from math import nan, prod
 
 import pandas as pd
 
+from stepsight import markers
 from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.findings.waste import rates
 from stepsight.analysis.model.workload import Workload
@@ -18,6 +19,7 @@ from stepsight.readers.operators import SDPA, Operator
 from stepsight.system.versions import numbers
 
 _FIXED_IN = [5, 18]
+_MODEL_FILE = re.compile(rf"{markers.THROUGH_LINE}modeling_\w+\.py")
 # The math path's scores are in fp32. This often they are read or written, with the softmax and dropout fused.
 _FORWARD_PASSES, _BACKWARD_PASSES = 5, 7
 
@@ -46,9 +48,8 @@ def _is_affected(facts: Facts) -> bool:
     """A capture that doesn't record the version can show the library by its files' names, and is taken to be older."""
     if version := facts.job.recorded.get("transformers_version"):
         return numbers(version) < _FIXED_IN
-    if facts.job.framework is not None or facts.scope is None or facts.scope.detail is None:
-        return False
-    return any(re.search(r"through modeling_\w+\.py", line) for line in facts.scope.detail.lines["name"].unique())
+    marks = [] if facts.capture is None else facts.capture.ranges["name"].unique()
+    return any(mark.startswith(markers.LINE) and _MODEL_FILE.search(mark) for mark in marks)
 
 
 def _takes_queries_of(work: Workload, call: Operator) -> pd.Series[bool]:
