@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.huggingface import TrainerSteps
+from stepsight.frontends.setup import transformers_setup
 from stepsight.session.steps import StepDriver
 from stepsight.system.classes import is_a
 from stepsight.system.switches import disabled
@@ -40,7 +41,7 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
             driver = StepDriver(
                 self._settings,
                 self.summaries,
-                setup={"framework": "transformers"},
+                setup=transformers_setup(trainer),
                 stage="train",
                 rank=args.process_index,
                 loggers=boards,

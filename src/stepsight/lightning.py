@@ -15,6 +15,7 @@ from stepsight.config.launch import Launch
 from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
 from stepsight.frontends.lightning.trial import write_no_checkpoints
+from stepsight.frontends.setup import lightning_setup
 from stepsight.session.ending import WindowDone
 from stepsight.session.steps import StepDriver
 from stepsight.system.classes import is_a
@@ -135,7 +136,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
             driver = StepDriver(
                 settings,
                 self.summaries,
-                setup={"framework": "lightning"},
+                setup=lightning_setup(trainer, stage),
                 stage=stage,
                 rank=trainer.global_rank,
                 world_size=trainer.world_size,

@@ -17,6 +17,7 @@ import stepsight
 from stepsight.analysis.ranks import merge_ranks
 from stepsight.live.history import History
 from stepsight.live.reading import Activity, Reading
+from stepsight.summary.fixes import split_fix
 from stepsight.summary.model import Layer
 from stepsight.trackers.base import Context
 from stepsight.trackers.mlflow import MlflowTracker
@@ -85,7 +86,7 @@ def test_all_three_get_the_findings_the_report_and_the_charts(experiment):
             (each.id, pytest.approx(each.lost_ms / count), each.fix) for each in summary.findings
         ]
     text = html.unescape(re.sub("</?code>", "`", board.shown("stepsight/findings")))
-    assert all(each.message in text and each.fix in text for each in summary.findings)
+    assert all(part in text for each in summary.findings for part in (each.message, *split_fix(each.fix)))
     assert [line["name"] for line in mlflow.table("stepsight/kernels.json")] == [k.name for k in summary.kernel_rows]
     assert cells(board.shown("stepsight/kernels"))[1][0] == summary.kernel_rows[0].short_name
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stepsight.report import compare_model
 from stepsight.report import compare_view as view
 from stepsight.summary.comparison import Comparison
+from stepsight.summary.fixes import split_fix
 from stepsight.summary.formats import as_ms, clip
 
 _MOST_ROWS = 200
@@ -43,6 +44,7 @@ def render_html(comparison: Comparison, standalone: bool) -> str:
         view=view,
         model=compare_model,
         clip=clip,
+        split_fix=split_fix,
         bars=_bars(comparison),
         most=_MOST_ROWS if standalone else _MOST_IN_A_NOTEBOOK,
     )

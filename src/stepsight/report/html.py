@@ -14,6 +14,7 @@ from stepsight.report.phases import phase_table
 from stepsight.report.roofline import roofline
 from stepsight.report.timeline import picture
 from stepsight.summary import Summary, formats
+from stepsight.summary.fixes import split_fix
 
 if TYPE_CHECKING:
     import jinja2
@@ -89,5 +90,6 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         counters=counters, findings=findings, formats=formats, memory=memory, tables=tables, view=view
     )
+    environment.globals["split_fix"] = split_fix
     environment.globals["asset"] = lambda name: Markup((_FOLDER / name).read_text("utf-8"))
     return environment.get_template("page.html.j2")

@@ -10,11 +10,13 @@ from stepsight.report.layers import top_layers
 from stepsight.report.operators import top_operators
 from stepsight.report.phases import phase_table
 from stepsight.summary import Summary
+from stepsight.summary.fixes import split_fix
 from stepsight.summary.formats import as_size, clip, printable
 
 WIDTH, HEIGHT = 100, 50
 _MIN_NAME, _MAX_NAME = 30, 60
 _MAX_PARAGRAPH = 1000
+_CODE_INDENT = " " * 7
 _NO_BREAK = "\N{NO-BREAK SPACE}"  # Keeps words on one line.
 
 
@@ -79,8 +81,14 @@ def _findings(summary: Summary, detail: _Detail) -> list[str]:
         if index < detail.explained:
             lines += _wrap(finding.message, "     ", "     ")
         if index < detail.fixed:
-            lines += _wrap(finding.fix, "     Fix: ", "     ")
+            lines += _fix(finding.fix)
     return lines
+
+
+def _fix(fix: str) -> list[str]:
+    """Code is never wrapped or clipped, so that it can be pasted."""
+    prose, code = split_fix(fix)
+    return _wrap(prose, "     Fix: ", "     ") + [_CODE_INDENT + line for line in code.splitlines()]
 
 
 def _headlines(summary: Summary) -> list[str]:

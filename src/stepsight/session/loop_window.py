@@ -113,5 +113,5 @@ class LoopWindow(Window):
 
     def _mark_job(self) -> None:
         self.model.mark_layers()
-        self.job_facts |= self.model.facts()
+        self.job_facts = self.model.facts() | self.job_facts  # What the front end says comes first.
         super()._mark_job()

@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
+from stepsight.analysis import advice
 from stepsight.analysis.findings.bulk import BULK_BYTES
 from stepsight.analysis.findings.lines import waiting_line
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.units import ms
 from stepsight.summary.figures import Evidence
+from stepsight.summary.fixes import join_fix, split_fix
 
 MANY_SYNCS = 5  # In a step.
 
-# For each kind of synchronization: what it is, and its fix.
+# For each kind of synchronization: what it is, and its advice.
 _SYNCS = {
-    "read": (
-        "reading a value from the GPU (`.item()`, `if tensor`, `print`, a boolean mask)",
-        "Keep values on the GPU: add up `loss.detach()` and read it every hundred steps or so, give `self.log` the "
-        "tensor and not `.item()`, and use `torch.where` in place of a branch or a mask.",
-    ),
-    "fetch": (
-        "copying tensors to the host (`.cpu()`, `.numpy()`)",
-        "Keep results on the GPU and fetch them rarely, or copy into a pinned tensor with `non_blocking=True`.",
-    ),
+    "read": ("reading a value from the GPU (`.item()`, `if tensor`, `print`, a boolean mask)", advice.read_less),
+    "fetch": ("copying tensors to the host (`.cpu()`, `.numpy()`)", advice.fetch_results),
     "send": (
         "blocking copies to the GPU (`.to(device)`, `torch.tensor(..., device=...)`)",
-        "Use `.to(device, non_blocking=True)` on pinned tensors, and create constants once, with `register_buffer`.",
+        advice.send_without_waiting,
     ),
-    "wait": (
-        "explicit waits (`torch.cuda.synchronize()`, `empty_cache()`)",
-        "Take `torch.cuda.synchronize()` and `torch.cuda.empty_cache()` out of the step. Time with CUDA events.",
-    ),
+    "wait": ("explicit waits (`torch.cuda.synchronize()`, `empty_cache()`)", advice.wait_less),
 }
 
 
@@ -48,7 +40,8 @@ def host_sync(facts: Facts) -> Claim | None:
         ["send", "wait", "read"],
         "fetch",
     )
-    what, fix = _SYNCS[str(waits["waited"].groupby(kinds).sum().idxmax())]
+    what, advise = _SYNCS[str(waits["waited"].groupby(kinds).sum().idxmax())]
+    prose, snippet = split_fix(advise(facts.job))
     message = (
         f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
     )
@@ -57,13 +50,14 @@ def host_sync(facts: Facts) -> Claim | None:
         message += f" The longest wait is at {code(line)}."
         evidence["line"] = line
     else:
-        fix += ' `torch.cuda.set_sync_debug_mode("warn")` names the lines.'
+        prose += ' `torch.cuda.set_sync_debug_mode("warn")` names the lines.'
     steps = facts.summary.steps.count
     if losses.sync_ms < 0.02 * losses.unprofiled_ms:
         message += " That costs little now, but it keeps the host from running ahead, and rules out CUDA graphs."
     else:
         message += " The GPU then runs dry while the host catches up." + facts.profiler_caveat()
     title, many = "The host waits for the GPU", bool(steps and count >= MANY_SYNCS * steps)
+    fix = join_fix(prose, snippet)
     return Claim(title=title, lost_ms=losses.sync_ms, message=message, fix=fix, evidence=evidence, always_shown=many)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
+from stepsight.analysis import advice
 from stepsight.analysis.findings.bulk import bulk_copies, in_one_burst
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
 from stepsight.analysis.kernel_names import is_communication
@@ -11,7 +12,7 @@ from stepsight.analysis.units import duration, ms
 from stepsight.readers.tables import Capture
 from stepsight.summary.figures import Evidence
 
-_PREFETCH = "copy the next batch on a second `torch.cuda.Stream` while this one is computed"
+_ACCUMULATE = {"lightning": "`accumulate_grad_batches`", "transformers": "`gradient_accumulation_steps`"}
 _ONCE = " They come in one burst, as a model's weights do, so this is likely a cost of start-up and not of every step."
 _RECORD_LATER = (
     "Record several steps after the model is loaded, and keep its weights on the GPU. If start-up is what matters, "
@@ -30,15 +31,9 @@ def pageable_copy(facts: Facts) -> Claim | None:
         title, message, fix = "A one-time upload uses pageable memory", message + _ONCE, _RECORD_LATER
         fix += " If this is input after all, pin it with `tensor.pin_memory()`, and copy with `non_blocking=True`."
     elif _mostly_to_gpu(copies):
-        fix = (
-            "Pin the batches, with `DataLoader(pin_memory=True)` or `tensor.pin_memory()` ahead of time, and copy "
-            f"with `.to(device, non_blocking=True)`. For the rest of the gain, {_PREFETCH}."
-        )
+        fix = advice.pin_inputs(facts.job)
     else:
-        fix = (
-            "Copy into a buffer that is pinned once: `out = torch.empty(..., pin_memory=True)`, then "
-            "`out.copy_(result, non_blocking=True)`. Or reduce the result on the GPU first."
-        )
+        fix = advice.fetch_results(facts.job)
     return Claim(title=title, lost_ms=losses.pageable_ms, message=message, fix=fix, evidence=evidence)
 
 
@@ -52,11 +47,9 @@ def exposed_copy(facts: Facts) -> Claim | None:
     if _uploaded_once(facts, counted, copies):
         title, message, fix = "The GPU waits for a one-time upload", message + _ONCE, _RECORD_LATER
     elif _mostly_to_gpu(copies):
-        fix = (
-            f"With `non_blocking=True`, {_PREFETCH}. Or send fewer bytes, as `uint8` or `bfloat16`, and convert there."
-        )
+        fix = advice.overlap_inputs(facts.job)
     else:
-        fix = "Copy on a second `torch.cuda.Stream` with `non_blocking=True`, or reduce the result on the GPU first."
+        fix = advice.overlap_results()
     return Claim(
         title=title, lost_ms=losses.exposed_copy_ms, message=message, fix=fix, evidence=evidence, gpu_only=True
     )
@@ -80,14 +73,16 @@ def exposed_communication(facts: Facts) -> Claim | None:
     elif any(word in rows[0].name for word in ("AllGather", "ReduceScatter")):
         fix = (
             "In FSDP, wrap each block by itself and prefetch (`forward_prefetch=True`), communicate in bf16 "
-            "(`MixedPrecision`), and shard within a node only (`HYBRID_SHARD`). A larger batch hides more."
+            "(`MixedPrecision`, which changes numerics), and shard within a node only (`HYBRID_SHARD`). A larger "
+            "batch hides more."
         )
     elif "SendRecv" in rows[0].name:
         fix = "Start the exchange early with `async_op=True` and wait only where it is needed, or send it in bf16."
     else:
         fix = (
-            "Reduce less often, with `accumulate_grad_batches` or `no_sync()`; halve the bytes with DDP's "
-            "`bf16_compress_hook`; or raise the batch size, so that the backward pass hides more."
+            f"Reduce less often, with {_ACCUMULATE.get(facts.job.framework or '', '`no_sync()`')}, which makes the "
+            "update's batch larger; halve the bytes with DDP's `bf16_compress_hook`, which rounds the gradients; or "
+            "raise the batch size, so that the backward pass hides more."
         )
     evidence: Evidence = {"exposed_ms": breakdown.communication_ms, "kernel": rows[0].short_name}
     title = "Communication is not hidden"

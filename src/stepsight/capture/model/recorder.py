@@ -10,12 +10,13 @@ from typing import Any
 
 from stepsight.capture import gpu_memory
 from stepsight.capture.backend import Backend
-from stepsight.capture.model import contents
+from stepsight.capture.model import contents, setup
 from stepsight.capture.model.batches import BatchCounter
 from stepsight.capture.model.calls import Call, ModuleCalls, why_calls_are_hidden
 from stepsight.capture.model.finder import ModelFinder
 from stepsight.capture.model.layers import LayerRanges
 from stepsight.capture.model.passes import ForwardPasses
+from stepsight.capture.model.usage import ModelUsage
 from stepsight.capture.ranges import Closer
 from stepsight.system.messages import attempt_quietly
 
@@ -41,6 +42,7 @@ class ModelRecorder:
         self._gpu = gpu_memory.main_gpu()
         self._finder = ModelFinder()
         self._passes = ForwardPasses(partial(gpu_memory.allocated_bytes, self._gpu))
+        self._usage = ModelUsage()
         self._layers: LayerRanges | None = None
         self._calls: ModuleCalls | None = None  # While it follows them.
 
@@ -68,23 +70,33 @@ class ModelRecorder:
                 self._layers.mark()
 
     def facts(self) -> dict[str, object]:
-        """The work in a step, and what is in the GPU's memory."""
-        facts: dict[str, object] = {}
+        """The work in a step, how the model is set up and used, and what is in the GPU's memory."""
+        facts: dict[str, object] = {"trains": self._passes.trains}
         with attempt_quietly("count samples and tokens"):
             facts |= self.batches.facts()
-        if self._gpu is None:
+        if self._gpu is None and self._passes.trains is None and not self._models:  # No module has run.
             return facts
+        with attempt_quietly("find the model and the optimizers"):
+            models, optimizers = self._models or self._finder.models(), contents.find_optimizers()
+            with attempt_quietly("describe the model"):
+                facts |= self._usage.facts(models) | setup.model_facts(models)
+                facts["accumulates"] = self._passes.backward_passes > 0 or None
+            with attempt_quietly("describe the optimizer"):
+                facts |= setup.optimizer_facts(models, optimizers)
+            if self._gpu is not None:
+                facts |= self._memory_facts(models, optimizers)
+        return facts
+
+    def _memory_facts(self, models: list[Any], optimizers: list[Any]) -> dict[str, int]:
+        gpu, trains = sys.modules["torch"].device("cuda", self._gpu), self._passes.trains is not False
         sizes = {"activation_bytes": self._passes.activation_bytes}
-        with attempt_quietly("find the optimizers"):
-            gpu, optimizers = sys.modules["torch"].device("cuda", self._gpu), contents.find_optimizers()
-            models, trains = self._models or self._finder.models(), self._passes.trains is not False
-            with attempt_quietly("measure the parameters"):
-                sizes["parameter_bytes"] = contents.parameter_bytes(models, optimizers, gpu)
-            with attempt_quietly("measure the gradients"):
-                sizes["gradient_bytes"] = contents.gradient_bytes(models, optimizers, gpu, trains=trains)
-            with attempt_quietly("measure the optimizers' state"):
-                sizes["optimizer_bytes"] = contents.optimizer_bytes(optimizers, gpu)
-        return facts | {name: size for name, size in sizes.items() if size}
+        with attempt_quietly("measure the parameters"):
+            sizes["parameter_bytes"] = contents.parameter_bytes(models, optimizers, gpu)
+        with attempt_quietly("measure the gradients"):
+            sizes["gradient_bytes"] = contents.gradient_bytes(models, optimizers, gpu, trains=trains)
+        with attempt_quietly("measure the optimizers' state"):
+            sizes["optimizer_bytes"] = contents.optimizer_bytes(optimizers, gpu)
+        return {name: size for name, size in sizes.items() if size}
 
     def _follow(self, on_call: Callable[[Call], Closer | None]) -> None:
         self.stop_following()
@@ -109,6 +121,8 @@ class ModelRecorder:
                 self._passes.begin_call(call.module)
                 if layers.name(call.module) == "":
                     self.batches.add_model_call(call, self._passes.backward_passes)
+        with attempt_quietly("see how the model is called"):
+            self._usage.add_call(call, is_outermost=is_outermost)
         close = layers.begin(call, has_range=not self._backend.full)
         return partial(self._end_outermost, close) if is_outermost and close else close
 

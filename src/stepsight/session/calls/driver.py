@@ -250,6 +250,7 @@ class CallDriver:
         self._start_live()
         session.triggers.poll()
         if isinstance(window := session.window, CallWindow):
+            window.look_for_model()
             limit_s = self._settings.time_limit_s + window.backend.stall_s
             if window.is_complete() or window.backend.full:
                 self._close_window(SPENT)

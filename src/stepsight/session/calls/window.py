@@ -12,6 +12,8 @@ from pathlib import Path
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.capture.backend import Backend, Recorded
+from stepsight.capture.model.setup import model_facts
+from stepsight.capture.model.usage import ModelUsage
 from stepsight.session.calls.call import CallRegistry
 from stepsight.session.window import Window
 from stepsight.system.messages import attempt_quietly
@@ -29,6 +31,7 @@ class CallWindow(Window):
         """
         self._calls = calls
         self._ended: deque[int] = deque()
+        self._usage = ModelUsage()
         device.drain()
         super().__init__(backend, wanted, out_dir, {"stage": markers.SERVING})
         self.job_facts["framework"] = "serving"
@@ -52,6 +55,10 @@ class CallWindow(Window):
         self.steps = range(first, first + count)
         ranges.mark(markers.facts_mark(markers.CALLS, first=first, count=count, pid=os.getpid(), **baseline))
 
+    def look_for_model(self) -> None:
+        with attempt_quietly("see how the model is called"):
+            self._usage.look_at_threads()
+
     def is_complete(self) -> bool:
         while self._ended:
             if self._ended.popleft() in self.steps:
@@ -74,6 +81,12 @@ class CallWindow(Window):
     def _stop(self) -> Recorded | None:
         self._calls.ended_in_window = None
         return super()._stop()
+
+    def _mark_job(self) -> None:
+        with attempt_quietly("describe the model"):
+            models = self._usage.called
+            self.job_facts |= self._usage.facts(models) | model_facts(models)
+        super()._mark_job()
 
     def _name(self) -> str:
         return f"pid{os.getpid()}"

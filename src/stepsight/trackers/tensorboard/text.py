@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stepsight.report import findings, view
 from stepsight.summary import Summary
 from stepsight.summary.figures import Finding
+from stepsight.summary.fixes import split_fix
 from stepsight.summary.formats import NOT_MEASURED, clip
 from stepsight.trackers.tables import Chart, Table, charts, tables
 
@@ -47,11 +49,14 @@ def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
 
 def _finding(summary: Summary, finding: Finding) -> str:
     label = [_plain(finding.id), findings.gain(summary, finding), findings.share(summary, finding)]
+    prose, code = split_fix(finding.fix)
     lines = [
         f"### {_prose(findings.title(finding))}",
         f"**{', '.join(filter(None, label))}:** {_prose(finding.message)}",
-        f"**Fix:** {_prose(finding.fix)}",
+        f"**Fix:** {_prose(prose)}",
     ]
+    if code:
+        lines.append(textwrap.indent(code, "    "))  # Unlike a fence, nothing in the code can end such a block.
     return "\n\n".join(lines)
 
 
