@@ -52,6 +52,7 @@ def test_the_transformers_trainer(recorded):
     has(job := recorded(), framework="transformers", precision="32-true", accumulates=False, filters_nan_losses=True)
     has(job, optimizer="AdamW", optimizer_is_fused=True, trainer_made_optimizer=True, entry="model")
     assert (job.transformers_model.attention, job.transformers_model.is_checkpointed) == ("sdpa", True)
+    assert job.recorded["transformers_version"] == transformers.__version__
     assert getattr(args, job.checkpointing_option)
 
 

@@ -29,6 +29,8 @@ class _Detail(NamedTuple):
     rows: int  # Of layers, operators and kernels.
     advice: int
     copies: bool
+    mfu_in_words: bool = True
+    phase_table: bool = True
 
 
 # The first that fits the screen is used. Notes are never dropped, since they say which figures to distrust.
@@ -41,10 +43,16 @@ _DETAILS = (
     _Detail(explained=1, fixed=1, phases=5, rows=3, advice=0, copies=False),
     _Detail(explained=1, fixed=1, phases=3, rows=2, advice=0, copies=False),
 )
+# The first fix's lines to paste are always shown, and these give way to them.
+_ROOM_FOR_CODE = (
+    _DETAILS[-1]._replace(mfu_in_words=False),
+    _DETAILS[-1]._replace(mfu_in_words=False, phase_table=False),
+)
 
 
 def render_text(summary: Summary) -> str:
-    for detail in _DETAILS:
+    has_code = bool(summary.findings and split_fix(summary.findings[0].fix).code)
+    for detail in _DETAILS + _ROOM_FOR_CODE if has_code else _DETAILS:
         lines = _lines(summary, detail)
         if len(lines) <= HEIGHT:
             break
@@ -52,14 +60,15 @@ def render_text(summary: Summary) -> str:
 
 
 def _lines(summary: Summary, detail: _Detail) -> list[str]:
+    mfu_in_words = _wrap(summary.compute.verdict or "", "  ", "  ") if detail.mfu_in_words else []
     blocks = [
         _wrap(view.title(summary), "", "  "),
         _wrap(view.verdict(summary), "  ", "  "),
-        _headlines(summary) + _splits(summary) + _wrap(summary.compute.verdict or "", "  ", "  "),
+        _headlines(summary) + _splits(summary) + mfu_in_words,
         _findings(summary, detail),
         _table(tables.ranks(summary, detail.phases)) + _wrap(tables.missing_ranks(summary), "  ", "  "),
         _table(tables.handlers(summary, detail.phases)),
-        _table(phase_table(summary, detail.phases)),
+        _table(phase_table(summary, detail.phases)) if detail.phase_table else [],
         _table(top_layers(summary, detail.rows)),
         _table(top_operators(summary, detail.rows)) or _table(tables.kernels(summary, detail.rows)),
         _table(tables.copies(summary)) if detail.copies else [],

@@ -51,6 +51,7 @@ def _transformers_facts(model: Any) -> dict[str, object]:
     """What transformers doesn't document has a default here, which gets the advice for any PyTorch model."""
     return {
         "transformers_class": quote(type(model).__name__),
+        "transformers_version": getattr(sys.modules.get("transformers"), "__version__", None),
         "attention": quote(getattr(model.config, "_attn_implementation", None) or "") or None,
         "has_sdpa": bool(getattr(model, "_supports_sdpa", False)),
         "has_static_cache": bool(getattr(model, "_can_compile_fullgraph", False)),
