@@ -48,6 +48,7 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
                 model=trainer.model,
             )
             self._attach(driver, TrainerSteps(trainer, driver, self._finish))
+            driver.use_loader(kwargs.get("train_dataloader"))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._steps is not None:

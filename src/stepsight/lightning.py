@@ -147,6 +147,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
                 model=trainer.lightning_module,
             )
             self._attach(driver, LightningSteps(trainer, stage, driver, self))
+            driver.use_loader(trainer.train_dataloader if stage == "fit" else None)
             batches = trainer.accumulate_grad_batches
             if stage == "fit" and settings.count % batches and trainer.is_global_zero:
                 whole_cycles = math.ceil(settings.count / batches) * batches

@@ -25,6 +25,7 @@ _HIDDEN_FILES = (
 _COMPILER_CACHE = f"{os.sep}torchinductor_"
 # These run the job's loop, and call back into its code.
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "transformers", "accelerate")
+_LOADER = os.sep.join(("", "torch", "utils", "data", ""))  # This part of torch is shown, and calls back too.
 _EXPRESSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 
 
@@ -64,7 +65,7 @@ def job_line(frame: FrameType | None, caller: Caller = _ANY_CALLER) -> str | Non
         if package in (_OWN, caller.package):
             break
         if package != _HIDDEN and not is_in_trainer:
-            is_in_trainer = package in _TRAINERS
+            is_in_trainer = package in _TRAINERS or package == _LOADER
             if called is None or not is_in_trainer:
                 called = innermost.setdefault(package, frame)
         frame = frame.f_back
@@ -75,6 +76,8 @@ def job_line(frame: FrameType | None, caller: Caller = _ANY_CALLER) -> str | Non
 
 @lru_cache(maxsize=4096)
 def _package_of(file: str) -> str:
+    if _LOADER in file:
+        return _LOADER
     if installed := _INSTALLED.match(file):
         return _HIDDEN if installed[1] in _HIDDEN_PACKAGES else installed[1]
     return _HIDDEN if file.startswith(_HIDDEN_FILES) or _COMPILER_CACHE in file else _OWN

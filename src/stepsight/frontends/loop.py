@@ -87,6 +87,7 @@ class Profiler:
         if driver is None:
             yield from batches
             return
+        driver.use_loader(batches)
         iterator = iter(batches)
         expected = -1
         with suppress(Exception):

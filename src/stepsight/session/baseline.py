@@ -13,6 +13,7 @@ from stepsight.capture import device
 
 _KEPT_STEPS = 1000
 _MOST_BLOCKS = 20
+_KEPT_FETCHES = 64
 
 
 def baseline_facts(times_ms: Sequence[float], average: Callable[[Sequence[float]], float]) -> dict[str, object]:
@@ -66,6 +67,19 @@ class Baseline:
         self._step_start: Any = None  # While steps are being timed. Each starts where the one before it ended.
         self._last_step_ended: float | None = None
         self._cpu_seconds: deque[float] = deque(maxlen=_KEPT_STEPS)
+        self._fetches_ms: deque[float] = deque(maxlen=_KEPT_FETCHES)  # Of timed steps in a row.
+        self._fetch_ms = 0.0  # Of this step.
+        self._fetch_began: float | None = None
+        self._follows_a_pause = True
+
+    @property
+    def is_timing(self) -> bool:
+        return self._step_start is not None
+
+    @property
+    def fetch_facts(self) -> dict[str, object]:
+        """How long the steps that were just timed spent in the phase `data`. Read it before `update`."""
+        return {"fetch_ms": ",".join(f"{ms:.3f}" for ms in self._fetches_ms)} if any(self._fetches_ms) else {}
 
     @property
     def step_ms(self) -> float | None:
@@ -83,12 +97,23 @@ class Baseline:
             self._gpu = next(iter(device.in_use()), None)
             self._step_start = _now(self._gpu)
 
+    def set_phase(self, name: str | None) -> None:
+        """Call while `is_timing`."""
+        now = time.perf_counter()
+        if self._fetch_began is not None:
+            self._fetch_ms += (now - self._fetch_began) * 1e3
+        self._fetch_began = now if name == "data" else None
+
     def end_step(self) -> float | None:
         """Call for every unprofiled step. Returns the seconds since the one before it ended, if it follows one."""
         if self._step_start is not None:
             end = _now(self._gpu)
             self._timed.append(_Step(self._gpu, self._step_start, end))
             self._step_start = end
+            self.set_phase(None)
+            if not self._follows_a_pause:  # An epoch's first fetch waits for workers that have only just started.
+                self._fetches_ms.append(self._fetch_ms)
+            self._fetch_ms, self._follows_a_pause = 0.0, False
         began, self._last_step_ended = self._last_step_ended, time.perf_counter()
         if began is None:
             return None
@@ -96,7 +121,9 @@ class Baseline:
         return self._cpu_seconds[-1]
 
     def pause(self) -> None:
-        self._step_start = self._last_step_ended = None
+        self._step_start = self._last_step_ended = self._fetch_began = None
+        self._fetches_ms.clear()
+        self._follows_a_pause = True
 
     def cpu_clock_ms(self, most_steps: int | None) -> list[float]:
         """The times of recent steps. Over many of them, the CPU can't be far ahead of the GPU."""

@@ -8,12 +8,14 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from stepsight.capture import device
+from stepsight.capture.loaders import Loaders
 from stepsight.capture.model.recorder import ModelRecorder
 from stepsight.session.baseline import Baseline
 from stepsight.session.loop_window import LoopWindow
 from stepsight.session.ranks import NullBackend, Ranks, RankWindow
 from stepsight.session.session import Session
 from stepsight.session.window import ANOTHER_WINDOW, Window
+from stepsight.system.messages import attempt_quietly
 
 
 class StepWindows:
@@ -36,6 +38,7 @@ class StepWindows:
         """`attempt` keeps a failure of its block from the job. Call `use` before anything else."""
         self._stage, self._torch_reserved, self._attempt = stage, torch_reserved, attempt
         self._model, self._setup = model, setup
+        self.loaders = Loaders()
         self.ranks = Ranks(0, 1, [0])
         self.first_number: int | None = None
         self._last_tried: range | None = None  # The latest scheduled window, whether or not it was recorded.
@@ -111,6 +114,9 @@ class StepWindows:
             backend = NullBackend(session.launch)
         device.synchronize()
         cpu_clock_ms = baseline.cpu_clock_ms(session.triggers.baseline_limit) if trigger else None
+        loader_facts = baseline.fetch_facts
+        with attempt_quietly("describe the loader"):
+            loader_facts |= self.loaders.facts()
         is_new = baseline.update(cpu_clock_ms)
         facts = {"stage": self._stage, "global_step": global_step, **baseline.facts, **ranks.facts}
 
@@ -124,7 +130,7 @@ class StepWindows:
         if cpu_clock_ms:
             trigger = f"{trigger} Its baseline is from the host's clock."
         window = session.open_window(start, trigger=trigger, new_baseline=is_new)
-        window.job_facts |= self._setup
+        window.job_facts |= {**self._setup, **loader_facts}
         if baseline.step_ms and not is_new:
             window.notes.append("The windows are close together, so the baseline is an earlier window's.")
         if number > steps.start:

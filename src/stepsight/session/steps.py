@@ -171,6 +171,18 @@ class StepDriver:
     @_guarded
     def set_phase(self, name: str | None) -> None:
         self.ranges.set_phase(name)
+        if self._windows.baseline.is_timing:
+            self._windows.baseline.set_phase(name)
+
+    @property
+    def times_fetches(self) -> bool:
+        """Whether the phase `data` is wanted in this step, even if it is not `marking`."""
+        return self._windows.baseline.is_timing
+
+    @_guarded
+    def use_loader(self, batches: object) -> None:
+        """Say what the coming steps are fetched from."""
+        self._windows.loaders.use(batches)
 
     @_guarded
     def count_batch(self, batch: object) -> None:

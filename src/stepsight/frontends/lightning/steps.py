@@ -106,6 +106,7 @@ class LightningSteps:
             (fetch, f"{callback.state_key}.on_{word}_batch_start", "on_predict_epoch_end"),
             (f"on_{word}_batch_end",),
         )
+        self._names_with_fetch = self._names_without_phases[0], (fetch, f"on_{word}_batch_end")
         self._start = _ProfilerPatch(trainer.profiler, "start", starts, driver)
         self._stop = _ProfilerPatch(trainer.profiler, "stop", stops, driver)
         patches: list[MethodPatch] = [self._start, self._stop]
@@ -144,8 +145,8 @@ class LightningSteps:
         self._driver.begin_step(number, global_step=loop._batches_that_stepped)
         # Under manual optimization torch.compile traces the patches, and would compile again if their names changed.
         if self._trainer.lightning_module.automatic_optimization:
-            names = self._names_with_phases if self._driver.marking else self._names_without_phases
-            self._start.names, self._stop.names = names
+            names = self._names_with_fetch if self._driver.times_fetches else self._names_without_phases
+            self._start.names, self._stop.names = self._names_with_phases if self._driver.marking else names
 
     def _end_step(self) -> None:
         self._batch = "none"
@@ -153,7 +154,7 @@ class LightningSteps:
 
     def _before_fetch(self) -> None:
         self._begin_step()
-        if self._driver.marking:
+        if self._driver.marking or self._driver.times_fetches:
             self._enter("data")
 
     def _before_batch(self) -> None:
