@@ -35,7 +35,7 @@ def test_slow_python_a_hold_of_the_gil_and_slow_loaders_are_named():
 
 
 def test_a_hold_of_the_gil_is_named_under_nsys(nsys):
-    done = run(*STEPSIGHT, "run", "--tool", "nsys", "--out", "out", "--", PYTHON, PLANTED, "gil")
+    done = run(*STEPSIGHT, "run", "--tool", "nsys", "--out-dir", "out", "--", PYTHON, PLANTED, "gil")
     print(done.stderr)
     assert evidence("out", "launch-bound")["line"] == planted("gil") + "hold_the_gil"
 

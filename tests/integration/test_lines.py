@@ -160,6 +160,17 @@ def test_a_hold_of_the_gil_that_began_while_the_gpu_was_busy_counts_for_its_gap(
     assert finding.evidence["line"] == "a.py:1 in slow"
 
 
+def test_a_rare_gap_that_the_baseline_missed_counts_over_all_the_steps_that_were_timed():
+    events = [own(markers.window_mark(baseline_ms=10, baseline_blocks_ms=",".join(["10"] * 10)), -1)]
+    for number, start in enumerate([0, 10, 20, 120, 130]):
+        events += [own("step", start, start + (100 if number == 2 else 10), number)]
+        events += [kernel(start, start, start + 10, GEMM)]
+    summary = analyse(*events, sample("a.py:1 in log", 119.9, late_ms=90))
+    (finding,) = summary.findings
+    assert finding.evidence["line"] == "a.py:1 in log"
+    assert summary.per_step(finding.lost_ms) == pytest.approx(90 / 15, rel=0.02)
+
+
 def test_a_hold_too_brief_to_stop_is_not_blamed_on_the_next_line():
     def body(t):
         return [kernel(t, t, t + 4, GEMM), sample(f"{markers.BEFORE_LINE}a.py:9 in f", t + 7.9, late_ms=3)]

@@ -55,7 +55,8 @@ def _being_iterated() -> list[Any]:
 
 
 def _with_subclasses(kind: type) -> list[type]:
-    return [kind, *(each for subclass in kind.__subclasses__() for each in _with_subclasses(subclass))]
+    subclasses: list[type] = kind.__subclasses__()
+    return [kind, *(each for subclass in subclasses for each in _with_subclasses(subclass))]
 
 
 def _facts_of(loader: Any) -> dict[str, object]:

@@ -11,8 +11,11 @@ import numpy as np
 from stepsight import markers
 from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.intervals import covering, elapsed, length
+from stepsight.analysis.queue import LONG_GAP_NS
+from stepsight.analysis.units import ms
 
 _FEWEST_STEPS = 3
+_MORE_THAN_NOISE = 1.2
 _UNEVEN_BELOW = 0.4  # The least wait in a round of the workers, as a share of the longest.
 _HEADROOM = 1.25  # Workers that only just keep up fall behind at each slow batch.
 _MOST_WORKERS = 32
@@ -65,7 +68,9 @@ def fetches_of(facts: Facts, lost_ms: float, workers: int) -> Fetches:
     missed_ms = 0.0
     if len(before) >= _FEWEST_STEPS and (baseline_ms := summary.steps.baseline_ms):
         whole_rounds = before[len(before) % workers :] if 0 < workers <= len(before) else before
-        missed_ms = max(min(fmean(whole_rounds), baseline_ms - fed_ms) - lost_ms, 0)
+        lost_before_ms = min(fmean(whole_rounds), baseline_ms - fed_ms)
+        if lost_before_ms > max(_MORE_THAN_NOISE * lost_ms, ms(LONG_GAP_NS)):
+            missed_ms = lost_before_ms - lost_ms
         waits = before if fmean(before) > fmean(waits) / 2 else before + waits
     return Fetches(waits, fed_ms=max(fed_ms, 0.001), missed_ms=missed_ms)
 

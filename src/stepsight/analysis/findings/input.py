@@ -87,7 +87,7 @@ def _add_missed_waits(claim: Claim, facts: Facts, fetches: Fetches) -> None:
     missed_ms = fetches.missed_ms * (facts.summary.steps.count or 0)
     claim.lost_ms = max(claim.lost_ms, 0) + missed_ms
     claim.message += (
-        f" The steps before the window lost {facts.time(claim.lost_ms)}: batches piled up while the profiler started."
+        f" The unprofiled steps lose {facts.time(claim.lost_ms)}; a loader can get ahead while the profiler starts."
     )
     claim.evidence["missed_ms"] = missed_ms
 

@@ -14,6 +14,7 @@ from stepsight.summary.formats import as_time
 
 _MOST_PHASES = 30
 _LEAST_NAMED_SHARE = 0.1  # Of the gain, for lines to be worth a mention.
+_LEAST_RARE_GAP_MS = 20  # A profiler can stall a step for a few milliseconds.
 _SPEED_UP_LINE = (
     "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
     "If it loops over a tensor's elements, write it as tensor operations."
@@ -33,7 +34,8 @@ def launch_bound(facts: Facts) -> Claim | None:
     lines = idle_lines(facts)
     # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
-    at_lines_ms = min(losses.starved_ms * in_long * sum(line.share for line in lines), real_ms)
+    recorded_ms = losses.starved_ms * in_long * sum(line.share for line in lines)
+    at_lines_ms = max(min(recorded_ms, real_ms), _rare_gap_ms(facts, long, recorded_ms))
     if not (lost_ms := max(losses.launch_ms, at_lines_ms)):
         return None
     idle_ms = losses.starved_ms if losses.profiler_ms is None else lost_ms  # As the headline has it.
@@ -44,8 +46,8 @@ def launch_bound(facts: Facts) -> Claim | None:
         fix=_SPEED_UP_LINE if lines else _FIND_HOST_CODE,
         evidence={"idle_ms": losses.starved_ms, "kernels": facts.summary.gpu.kernel_count or 0},
     )
-    if lost_ms > losses.launch_ms:
-        claim.evidence["shared_ms"] = lost_ms - losses.launch_ms
+    if shared_ms := min(lost_ms - losses.launch_ms, losses.sync_ms):
+        claim.evidence["shared_ms"] = shared_ms
     if in_long > 0.5 or at_lines_ms > lost_ms / 2:
         _describe_long_gaps(claim, facts, counted.ranges, long, in_long)
     else:
@@ -54,6 +56,14 @@ def launch_bound(facts: Facts) -> Claim | None:
         _name_lines(claim, facts, lines, at_lines_ms)
     claim.message += facts.profiler_caveat()
     return claim
+
+
+def _rare_gap_ms(facts: Facts, long: dict[int, Intervals], recorded_ms: float) -> float:
+    """A gap that few steps have can miss the baseline, and is still not the profiler's. It counts over both."""
+    steps, holding = facts.summary.steps, _steps_holding(facts, long)
+    if not (steps.count and holding and holding <= steps.count / 2 and recorded_ms >= holding * _LEAST_RARE_GAP_MS):
+        return 0
+    return recorded_ms * steps.count / (steps.count + len(steps.baseline_blocks_ms or ()))
 
 
 def _describe_small_kernels(claim: Claim, facts: Facts) -> None:
