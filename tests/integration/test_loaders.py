@@ -13,14 +13,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import transformers
-from pasting import Module, Net, lightning_options, paste, trainer_options
+from pasting import Module, Net, lightning_options, lines_of, paste, trainer_options
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from traces import GEMM, analyse, kernel, own
 
 from stepsight import Profiler, huggingface, lightning, markers
 from stepsight.analysis.advice import loading
 from stepsight.capture.loaders import Loaders
-from stepsight.summary.fixes import split_fix
 from stepsight.system import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -204,8 +203,13 @@ def test_the_advice_runs_and_no_sample_repeats(dataset, case, workers, framework
     waits = [40] * 5
     if case == "uneven":
         waits, facts = [0, 0, 90, 0, 0], facts | {"num_workers": 1}
-    code = split_fix(stall(waits, **facts | {"framework": framework, "cores": 3}).fix).code
-    assert ("class Sharded" in code) == (type(dataset) is Stream and case == "missing")
+    fix = stall(waits, **facts | {"framework": framework, "cores": 3}).fix
+    snippets = [loading.TRAINING_ARGUMENTS if framework == "transformers" else loading.DATA_LOADER]
+    if case == "unknown":
+        snippets.insert(0, loading.SAFE_COUNT)
+    elif type(dataset) is Stream:
+        snippets.insert(0, loading.SHARDED_DATASET)
+    code = "\n\n".join(lines_of(fix, *snippets))
     names = {"dataset": dataset, "sources": range(SIZE), "read": lambda index: [sample(index)]}
     model = Watching()
     if framework == "transformers":
@@ -230,7 +234,7 @@ def test_a_servers_requests_are_prepared_together():
         both_are_preparing.wait()
         return torch.tensor(request)
 
-    code = split_fix(loading.prepare_requests_together()).code
+    code = lines_of(loading.prepare_requests_together(), loading.HANDLER)
     handle = paste(code, threading=threading, prepare=prepare, model=torch.square)["handle"]
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(handle, [2, 3])) == [4, 9]

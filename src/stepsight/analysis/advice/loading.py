@@ -11,7 +11,7 @@ TRAINING_ARGUMENTS = Snippet("args = TrainingArguments(..., $options)")
 SAFE_COUNT = Snippet("workers = 1 if isinstance(dataset, torch.utils.data.IterableDataset) else $workers")
 SHARDED_DATASET = Snippet("""
     class Sharded(torch.utils.data.IterableDataset):
-        def __iter__(self):  # `sources` are your files or records, in one order for all workers.
+        def __iter__(self):  # `sources`: your files or records, in one order for all.
             worker = torch.utils.data.get_worker_info()
             for source in sources[worker.id :: worker.num_workers] if worker else sources:
                 yield from read(source)
