@@ -147,6 +147,7 @@ def test_slow_code_after_a_synchronization_is_named_and_shown_in_the_terminal():
     summary = steps(80, body)
     finding = next(each for each in summary.findings if each.id == "launch-bound")
     assert summary.per_step(finding.lost_ms) == pytest.approx(30, abs=0.5)
+    assert summary.attainable_step_ms == pytest.approx(50, abs=0.5)
     assert f"at `{line}`" in finding.message
     summary.findings = [each for each in summary.findings if each is not finding] * 4 + [finding]
     assert line in render_text(summary)
@@ -177,6 +178,7 @@ def test_a_hold_too_brief_to_stop_is_not_blamed_on_the_next_line():
 
     (finding,) = steps(8, body).findings
     assert "just before `a.py:9 in f`" in finding.message
+    assert finding.evidence["line"] == "just before a.py:9 in f"
 
 
 def test_a_servers_handler_is_sampled():

@@ -40,7 +40,7 @@ def input_stall(facts: Facts) -> Claim | None:
         line = None  # It would only be the one that asks for the batch.
     if line:
         claim.message += f" {line.share:.0%} of the time for input is spent {line.place}."
-        claim.evidence["line"] = line.name
+        claim.evidence["line"] = line.text
     known = {"num_workers": loader.workers, "cores": loader.cores}
     claim.evidence |= {key: value for key, value in known.items() if value is not None}
     return claim

@@ -46,8 +46,8 @@ def launch_bound(facts: Facts) -> Claim | None:
         fix=_SPEED_UP_LINE if lines else _FIND_HOST_CODE,
         evidence={"idle_ms": losses.starved_ms, "kernels": facts.summary.gpu.kernel_count or 0},
     )
-    if shared_ms := min(lost_ms - losses.launch_ms, losses.sync_ms):
-        claim.evidence["shared_ms"] = shared_ms
+    if lost_ms > losses.launch_ms:
+        claim.evidence["shared_ms"] = lost_ms - losses.launch_ms
     if in_long > 0.5 or at_lines_ms > lost_ms / 2:
         _describe_long_gaps(claim, facts, counted.ranges, long, in_long)
     else:
@@ -93,7 +93,7 @@ def _name_lines(claim: Claim, facts: Facts, lines: list[Line], at_lines_ms: floa
     times = [at_lines_ms * line.share / sum(each.share for each in lines) for line in lines]
     places = [f"{facts.time(time)} {line.place}" for line, time in zip(lines, times, strict=True)]
     claim.message += f" In the long gaps the host spends {'; '.join(places)}."
-    claim.evidence |= {"line": lines[0].name, "line_ms": times[0]}
+    claim.evidence |= {"line": lines[0].text, "line_ms": times[0]}
 
 
 def _steps_holding(facts: Facts, gaps: dict[int, Intervals]) -> int | None:

@@ -66,6 +66,7 @@ def attainable_ms(claims: Claims, facts: Facts, whole_ms: float) -> float:
         return whole_ms - sum(claim.lost_ms for _, claim in claims)
     working = [claim for rule, claim in claims if rule.cause == "kernels" or claim.gpu_only]
     idle_ms = sum(claim.lost_ms for rule, claim in claims if rule.cause != "kernels" and not claim.gpu_only)
+    idle_ms -= sum(float(claim.evidence.get("shared_ms", 0)) for _, claim in claims)
     working_ms = sum(_unlimited_ms(claim) for claim in working if claim.saving is None)
     most_ms = facts.losses.slack_ms
     if facts.work is not None and (savings := [claim.saving for claim in working if claim.saving is not None]):

@@ -29,6 +29,11 @@ class Line(NamedTuple):
     is_exact: bool  # If not, the time went to the code just before it, which held the GIL too briefly to be stopped.
 
     @property
+    def text(self) -> str:
+        """For the evidence."""
+        return self.name if self.is_exact else markers.BEFORE_LINE + self.name
+
+    @property
     def place(self) -> str:
         """For a sentence."""
         return f"{'at' if self.is_exact else 'just before'} {code(self.name)}"
