@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import math
 import re
+from contextlib import closing
 
 import lightning.pytorch as pl
 import lightning_utilities
@@ -150,8 +151,8 @@ def run_in(framework, model, data=None):
 
 def serve(handler, *arguments):
     """Call it as a server would: profiled, and from a thread of a pool."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(profiled(skip=None, trackers=[])(handler), *arguments).result()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, closing(profiled(skip=None, trackers=[])) as decorator:
+        return pool.submit(decorator(handler), *arguments).result()
 
 
 def assert_same_weights(one, other, **tolerance):

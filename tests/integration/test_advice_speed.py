@@ -1,5 +1,6 @@
 """The lines to paste for precision, the optimizer, compiling and waits have their effect in real jobs."""
 
+import gc
 import os
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stepsight.analysis import advice
-from stepsight.analysis.advice import compiling, optimizer, precision, waits
+from stepsight.analysis.advice import compiling, optimizer, pauses, precision, waits
 from stepsight.analysis.job import Job, TransformersModel
 
 LLAMA = TransformersModel("LlamaForCausalLM", has_static_cache=True)
@@ -271,3 +272,14 @@ def test_a_loop_reads_its_loss_rarely(framework, capsys):
     for loss in DataLoader(torch.arange(250.0), batch_size=None):
         paste(each_step, losses=losses, loss=loss)
     assert capsys.readouterr().out.split() == ["49.5", "149.5"]
+
+
+def test_the_collector_skips_what_exists_and_runs_less_often():
+    threshold = gc.get_threshold()
+    try:
+        paste(lines_of(pauses.collect_less(Job()), pauses.FREEZE))
+        assert gc.get_freeze_count() > len(gc.get_objects())
+        assert gc.get_threshold()[0] > 10 * threshold[0]
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*threshold)

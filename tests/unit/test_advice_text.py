@@ -63,6 +63,7 @@ def test_every_snippet_is_run_by_a_test():
         assert name == "snippet" or len(made_here) == source.count("Snippet(")
         snippets |= {f"{name}.{key}" for key in made_here}
     assert len(snippets) > 30
+    assert not [file for file in (ROOT / "src/stepsight/analysis").rglob("*.py") if "```" in file.read_text()]
     assert snippets - checked == set()
 
 
@@ -98,6 +99,7 @@ def test_what_is_applied_already_is_not_offered():
     assert split_fix(advice.fuse_kernels(Job(is_compiled=True))).code == ""
     assert "fused already" in advice.launch_less(Job(is_compiled=True))
     assert "reduce-overhead" not in advice.launch_less(Job(is_compiled=True, uses_cuda_graphs=True))
+    assert advice.fuse_optimizer(Job(optimizer_is_fused=True), "AdamW") is None
     mixed = Job(framework="lightning", precision="bf16-mixed")
     assert split_fix(advice.mixed_precision(mixed, has_bf16=True, uses_tf32=False)).code == ""
     assert "TF32" not in advice.mixed_precision(Job(), has_bf16=True, uses_tf32=True)

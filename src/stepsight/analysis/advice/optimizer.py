@@ -28,7 +28,7 @@ _NUMERICS = " The update is the same but for rounding."
 
 def fuse_optimizer(job: Job, optimizer: str) -> str | None:
     """`optimizer` is "Adam", "AdamW", "SGD" or "Adagrad". None where the job can't safely use the fused one."""
-    if optimizer not in _FUSED_ON_CUDA or job.optimizer_can_fuse is False:
+    if optimizer not in _FUSED_ON_CUDA or job.optimizer_is_fused or job.optimizer_can_fuse is False:
         return None
     if job.clipping and job.precision == "16-mixed":  # Lightning would leave the gradients scaled for the clipping.
         return None

@@ -5,10 +5,17 @@ from __future__ import annotations
 import re
 
 from stepsight import markers
+from stepsight.analysis.advice.snippet import Snippet, with_code
 from stepsight.analysis.job import Job
 
 _RAISED_THRESHOLD = 50_000
-_FREEZE = f"import gc\n\ngc.collect()\ngc.freeze()\ngc.set_threshold({_RAISED_THRESHOLD:_})"
+FREEZE = Snippet("""
+    import gc
+
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold($threshold)
+""")
 _END_OF_SET_UP = {
     "lightning": "just before `trainer.fit`",
     "transformers": "just before `trainer.train()`",
@@ -41,10 +48,11 @@ def collect_less(job: Job) -> str:
             "data in tensors or arrays. Or call `gc.disable()`, and `gc.collect()` between epochs or at idle times."
         )
     when = _END_OF_SET_UP.get(job.framework or "", "once the model and the data are loaded, before the loop")
-    return (
+    prose = (
         f"Run this {when}. Later collections then skip the objects that exist by now, and come less often. Results "
-        f"don't change, but tensors in reference cycles are freed later.\n\n```python\n{_FREEZE}\n```"
+        "don't change, but tensors in reference cycles are freed later."
     )
+    return with_code(prose, FREEZE, threshold=f"{_RAISED_THRESHOLD:_}")
 
 
 def keep_cache(job: Job) -> str:
