@@ -153,6 +153,20 @@ def test_one_recompilation_is_named_but_is_not_a_cost_of_every_step():
     assert "raise `skip`" in before.findings[1].message
 
 
+def test_a_long_rare_pause_does_not_silence_the_other_findings():
+    summary = window([10, 9010, 10], trickle, recompiled(20, 9000), baseline=[10] * 10)
+    assert gains(summary) == {"launch-bound": 6, "recompilation": 0}
+
+
+def test_compiling_ends_at_the_limit_but_only_for_that_function():
+    marks = [recompiled(-500, 400, baseline_step_ms=200), recompiled(-90, 1, gave_up=True)]
+    given_up = window([10] * 3, busy_for(10), *marks, baseline=[410, 10])
+    assert (gains(given_up), given_up.findings[0].evidence["functions_at_limit"]) == ({"recompilation": 0}, 1)
+    other = [mark.replace("train.py", "other.py") for mark in (marks[0], recompiled(10, 400))]
+    summary = window([410, 10, 10], busy_for(10), marks[1], *other, baseline=[410, 10])
+    assert gains(summary) == {"recompilation": 200}
+
+
 def test_warm_up_and_a_validation_between_the_baselines_steps_are_not_findings():
     marks = recompiled(-9000, 900), recompiled(-950, 900, baseline_step_ms=90)
     assert window([10] * 3, busy_for(10), *marks, baseline=[10] * 10).findings == []

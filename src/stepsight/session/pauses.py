@@ -42,8 +42,7 @@ class PauseRecorder:
             with attempt_quietly("watch the GPU's clock"):
                 self._clocks.start()
 
-    def close(self) -> None:
-        """Stop watching."""
+    def stop(self) -> None:
         self._collector.stop()
         if self._clocks is not None:
             self._clocks.stop()

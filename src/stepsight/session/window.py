@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -157,8 +157,7 @@ class Window:
 
     def _mark_end(self) -> None:
         """Mark the end of the steps that count, once, and wait for the GPU."""
-        # After a CUDA fault, the capture is still worth keeping.
-        with attempt_quietly("mark the window's end"), closing(self._pauses):
+        with attempt_quietly("mark the window's end"):  # After a CUDA fault, the capture is still worth keeping.
             self.resume()
             if not self._end_is_marked:
                 self._end_is_marked = True
@@ -166,6 +165,7 @@ class Window:
                     self._mark(markers.facts_mark(markers.RANK, **self._rank_facts))
                 self._mark(markers.WINDOW_END)
             self._wait_for_gpu()
+        self._pauses.stop()
 
     def _mark_job(self) -> None:
         """Write what is known of the job by the window's end."""
@@ -185,6 +185,7 @@ class Window:
 
     def _release(self) -> None:
         try:
+            self._pauses.stop()
             self.backend.end_turn()
         finally:
             if Window.active is self:

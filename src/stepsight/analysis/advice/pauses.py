@@ -88,7 +88,7 @@ def reuse_pinned_memory() -> str:
 def compile_once(job: Job, guard: str | None) -> str:
     """`guard` is the one that failed, where that is known."""
     if guard is None:
-        return f"Run with `TORCH_LOGS=recompiles` to see the reason. If it is a shape: {_fix_shapes(job)}"
+        return f"Run with `TORCH_LOGS=recompiles` to see the reason. It is most often a shape. {_fix_shapes(job)}"
     if _SHAPE_GUARD.search(guard):
         return _fix_shapes(job)
     if _NUMBER_GUARD.search(guard):

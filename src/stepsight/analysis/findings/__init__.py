@@ -47,7 +47,7 @@ def add_findings(facts: Facts) -> None:
     whole_ms = window_ms if losses is None else losses.unprofiled_ms
     if summary.unprofiled.step_ms and summary.steps.count:
         whole_ms = summary.unprofiled.step_ms * summary.steps.count
-    least_ms = window_ms * QUIET_BELOW_PCT / 100
+    least_ms = (window_ms - (0 if losses is None else losses.rare_ms)) * QUIET_BELOW_PCT / 100
 
     claims = [(rule, claim) for rule in RULES if (claim := _find(rule, facts)) is not None]
     costs = {rule.id: 0.0 for rule in RULES} | {

@@ -36,7 +36,7 @@ def gc_pause(facts: Facts) -> Claim | None:
             evidence["line"] = line = str(by_line.idxmax())
             message += f" Most of that is set off by objects that are made at {code(line)}."
     if gain_ms < 0.8 * gc_ms:
-        message += " The gain leaves out what queued GPU work hides, and pauses that the unprofiled steps don't show."
+        message += " The gain counts only the part that holds up an unprofiled step."
     return Claim(title=title, lost_ms=gain_ms, message=message, fix=fix, evidence=evidence)
 
 

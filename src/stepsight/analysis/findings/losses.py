@@ -40,6 +40,7 @@ class Losses:
 
     starved_ms: float  # Idle for want of a launch, as recorded.
     unseen_ms: float  # Idle while the host, or work that it had launched, waited for the GPU.
+    rare_ms: float  # Idle in pauses that other steps don't have, which no finding gets.
     exposed_copy_pct: float  # The share of pinned copies' time that no kernel hid.
     profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
     unprofiled_ms: float  # The window without it.
@@ -98,6 +99,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         launch_ms=launch,
         starved_ms=mean["starved"],
         unseen_ms=mean["unseen"],
+        rare_ms=mean["rare"],
         exposed_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
         profiler_ms=None if unprofiled is None else max(mean["open"] - whole - mean["rare"], 0),
         unprofiled_ms=whole,

@@ -30,7 +30,8 @@ def recompilation(facts: Facts) -> Claim | None:
         return claim
     line, reason = next(iter(breaks.items()))
     places = "1 place," if len(breaks) == 1 else f"{len(breaks)} places, first"
-    message = f"The compiled graph breaks in {places} at {code(line)}, for {code(reason)}."
+    why = "a branch on a tensor's value" if reason.startswith("generic_jump") else code(reason)
+    message = f"The compiled graph breaks in {places} at {code(line)}, for {why}."
     if claim is not None:
         claim.evidence["graph_breaks"] = len(breaks)
         return replace(claim, message=f"{claim.message} {message}")
@@ -51,7 +52,8 @@ def _compiling_again(facts: Facts, pauses: Pauses) -> Claim | None:
     every = pauses.recompilations
     timed, before = in_steps(every, pauses.scope), every[every["baseline_step_ms"] > 0]
     recent = pd.concat([before, timed])
-    if recent.empty or recent["gave_up"].any():
+    recent = recent[~recent["function"].isin(every.loc[every["gave_up"], "function"])]  # Those are compiled no more.
+    if recent.empty:
         return None
     processes = len(pauses.scope.host)
     evidence: Evidence = {}

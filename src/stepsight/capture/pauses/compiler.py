@@ -67,12 +67,13 @@ def _recompilations(records: list[Any], now_ns: int, baseline: BaselineSteps | N
 
 
 def _graph_breaks(records: list[Any]) -> Iterator[str]:
-    """One for each place, outside torch and stepsight: the job can do nothing about theirs."""
-    skipped = (os.path.dirname(str(sys.modules["torch"].__file__)) + os.sep, _OWN_FILES)
+    """One for each place. That is the innermost line of the job's own, or else of a library other than torch."""
+    torch_files = os.path.dirname(str(sys.modules["torch"].__file__)) + os.sep
     reasons = {}
     for record in records:
-        frame = record.user_stack[-1] if record.user_stack else None
-        if frame is not None and not frame.filename.startswith(skipped):
+        frames = [frame for frame in reversed(record.user_stack) if not frame.filename.startswith(torch_files)]
+        if frames and not frames[0].filename.startswith(_OWN_FILES):
+            frame = next((each for each in frames if "-packages" not in each.filename), frames[0])
             reasons[_place(frame.filename, frame.lineno, frame.name)] = _without_private_text(record.reason)
     for line, reason in list(reasons.items())[:_MOST_BREAKS]:
         yield markers.facts_mark(markers.GRAPH_BREAK, line=markers.word(line), reason=markers.word(reason))
