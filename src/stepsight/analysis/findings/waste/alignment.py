@@ -7,6 +7,7 @@ import pandas as pd
 from stepsight.analysis import advice
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.findings.savings import Saving
+from stepsight.analysis.findings.waste.attention import score_rows
 from stepsight.analysis.findings.waste.claims import longest_in, time_in, waste_claim
 from stepsight.analysis.findings.waste.slow_products import on_fast_path, rows_of_kind
 from stepsight.analysis.model.workload import Workload
@@ -14,7 +15,7 @@ from stepsight.analysis.units import round_up
 from stepsight.readers.operators import Operator
 
 ALIGNED_SPEEDUP = 3  # Where FLOPs are not known.
-_IMAGE_CHANNELS = 4  # Up to this many are the data's own, and can't be chosen.
+IMAGE_CHANNELS = 4  # Up to this many are the data's own, and can't be chosen.
 _SMALLEST_VOCABULARY = 2000
 
 
@@ -38,11 +39,16 @@ def misaligned_matmul(facts: Facts) -> Claim | None:
 
 
 def misaligned_rows(facts: Facts, work: Workload) -> pd.Series[bool]:
-    """A convolution in NCHW is also misaligned by its image's size, which no padding of channels mends."""
+    """Those that padding would mend. Attention over an odd number of tokens is mended by SDPA, which needs no mask."""
+    return rows_of_kind(facts, work, "misaligned-matmul") & ~misaligned_by_layout(facts, work) & score_rows(work).isna()
+
+
+def misaligned_by_layout(facts: Facts, work: Workload) -> pd.Series[bool]:
+    """A convolution in NCHW is misaligned by its image's size, whatever its channels are."""
     has_nothing_to_pad = work.operator_is(lambda each: _is_convolution(each) and each.shapes and not _odd_sizes(each))
     if work.ms[work.in_category("convolution")].sum() > work.ms[work.in_category("matmul")].sum():
         has_nothing_to_pad |= ~work.operator_is(lambda each: each.shapes)  # Most of its products are 1x1 convolutions.
-    return rows_of_kind(facts, work, "misaligned-matmul") & ~has_nothing_to_pad
+    return rows_of_kind(facts, work, "misaligned-matmul") & has_nothing_to_pad
 
 
 def _is_convolution(operator: Operator) -> bool:
@@ -52,7 +58,7 @@ def _is_convolution(operator: Operator) -> bool:
 def _odd_sizes(operator: Operator) -> list[int]:
     """Only a product's two last sizes matter, and a convolution's channels."""
     if _is_convolution(operator):
-        sizes = {shape[1] for shape in operator.shapes if len(shape) > 2 and shape[1] > _IMAGE_CHANNELS}
+        sizes = {shape[1] for shape in operator.shapes if len(shape) > 2 and shape[1] > IMAGE_CHANNELS}
     else:
         sizes = {size for shape in operator.shapes for size in shape[-2:] if size > 1}
     return sorted((size for size in sizes if size % 8), reverse=True)

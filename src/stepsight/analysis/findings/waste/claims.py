@@ -25,6 +25,8 @@ def waste_claim(
         message += f" The most is lost in {', '.join(map(code, layers))}."
         evidence |= {"layers": ", ".join(layers)}
     lost_ms = gain.kernel_ms + gain.idle_ms
+    if gain.idle_ms > lost_ms / 5:
+        message += f" With less to launch, it also wins {facts.time(gain.idle_ms)} of `launch-bound`'s idle time."
     return Claim(title=title, lost_ms=lost_ms, message=message, fix=fix, evidence=evidence, saving=saving)
 
 

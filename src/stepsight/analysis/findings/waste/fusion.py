@@ -18,12 +18,13 @@ from stepsight.analysis.findings.waste.traced_masks import with_traced_masks
 from stepsight.analysis.model.categories import MATRIX
 from stepsight.analysis.model.traffic import element_bytes
 from stepsight.analysis.model.workload import Workload
-from stepsight.readers.operators import Operator
+from stepsight.readers.operators import CONVOLUTION, Operator
 
 # torch's and cuDNN's own. Other libraries' kernels are fused already, and the compiler leaves them be.
 # A fill reads nothing, so it is in no chain.
 _EAGER_KERNEL = r"^(?!.*(multi_tensor_apply|FillFunctor)).*\bat::|softmax_warp_|cudnn::(bn_|batchnorm_)"
 _COMPILED_KERNEL = r"^triton_(poi|red|per)_"
+_SHORTEST_KERNEL_MS = 0.002
 _MOST_ASSUMED_SPEEDUP = 4  # Of a chain whose bytes are not known.
 
 
@@ -51,7 +52,9 @@ def unfused_ops(facts: Facts) -> Claim | None:
         padded, _ = on_fast_path(
             facts, work, misaligned_rows(facts, work) & work.in_category("matmul"), ALIGNED_SPEEDUP
         )
-        after = pd.concat([after, in_channels_last(facts, work), padded], axis=1).min(axis=1)
+        after = after.fillna(padded)
+        if _compiles_to_channels_last(work):
+            after = pd.concat([after, in_channels_last(facts, work)], axis=1).min(axis=1)
         masked = with_traced_masks(facts, work)
         if masked.notna().any():
             after = after.fillna(masked)
@@ -76,6 +79,17 @@ def chain_numbers(work: Workload) -> pd.Series[int]:
     return work.in_category(*MATRIX, "optimizer", "communication").astype(int).cumsum()
 
 
+def _compiles_to_channels_last(work: Workload) -> bool:
+    """In training, Inductor keeps NCHW if a convolution has groups of several channels, or halves the channels."""
+    for image, weight in (each.shapes[:2] for each in work.operators if each.name == CONVOLUTION and each.shapes[1:]):
+        if len(image) != 4 or len(weight) != 4:
+            return False
+        outputs, inputs, height, _ = weight
+        if 1 < inputs < image[1] or (2 * outputs <= inputs and height > 1):
+            return False
+    return True
+
+
 def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Series[float], pd.Series[bool]]:
     """The time of these rows once fused, and one row for each kernel that is left.
 
@@ -97,6 +111,7 @@ def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Seri
     now = groups["ms"].transform("sum")
     assumed = groups["ms"].transform("max").clip(lower=now / _MOST_ASSUMED_SPEEDUP)
     needed = rates.memory_ms(moved, facts.summary.compute, rates.FUSED).fillna(assumed)
+    needed = needed.clip(lower=_SHORTEST_KERNEL_MS * own["launches"])
     fused_ms = own["ms"] * (needed / now).clip(upper=1)
     is_kept = groups.cumcount() == 0
     return fused_ms.reindex(work.rows.index), is_kept.reindex(work.rows.index, fill_value=False)

@@ -8,15 +8,16 @@ from stepsight.analysis import advice
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.findings.savings import Saving
 from stepsight.analysis.findings.waste import rates
-from stepsight.analysis.findings.waste.alignment import ALIGNED_SPEEDUP, misaligned_rows
+from stepsight.analysis.findings.waste.alignment import ALIGNED_SPEEDUP, IMAGE_CHANNELS, misaligned_by_layout
 from stepsight.analysis.findings.waste.claims import BY_NAMES, time_in, waste_claim
-from stepsight.analysis.findings.waste.slow_products import on_fast_path, rows_of_kind
+from stepsight.analysis.findings.waste.slow_products import on_fast_path
 from stepsight.analysis.model.traffic import elementwise_bytes
 from stepsight.analysis.model.workload import Workload
 
 _CONVERSION = r"(?i)nchwtonhwc|nhwctonchw"
-# torch's own, which it uses for bf16. They give each channel one block, which leaves most of a GPU idle.
-_SLOW_BATCH_NORM = r"batch_norm_(backward|collect_statistics|transform_input)_kernel"
+# In NCHW each channel gets one block, which leaves much of a GPU idle. torch uses its own kernels for bf16.
+_CUDNN_BATCH_NORM = r"bn_(fw_tr|bw)_1C11"
+_SLOW_BATCH_NORM = rf"batch_norm_(backward|collect_statistics|transform_input)_kernel|{_CUDNN_BATCH_NORM}"
 _BATCH_NORM_SPEEDUP = 2  # Where its bytes are not known.
 
 
@@ -53,18 +54,28 @@ def memory_format(facts: Facts) -> Claim | None:
 def in_channels_last(facts: Facts, work: Workload) -> pd.Series[float]:
     """The time of each kernel that the memory format changes. NaN for the others."""
     conversions = _conversions(work)
-    by_image_size = rows_of_kind(facts, work, "misaligned-matmul") & ~misaligned_rows(facts, work)
-    convolutions, _ = on_fast_path(facts, work, by_image_size, ALIGNED_SPEEDUP)
-    norms = rates.memory_ms(_bytes(work), facts.summary.compute, rates.BATCH_NORM).fillna(work.ms / _BATCH_NORM_SPEEDUP)
+    convolutions, _ = on_fast_path(facts, work, misaligned_by_layout(facts, work), ALIGNED_SPEEDUP)
+    size, peaks = _bytes(work), facts.summary.compute
+    norms = rates.memory_ms(size, peaks, rates.BATCH_NORM)
+    norms = norms.mask(work.kernel_matches(_CUDNN_BATCH_NORM), rates.memory_ms(size, peaks, rates.CUDNN_BATCH_NORM))
+    norms = norms.fillna(work.ms / _BATCH_NORM_SPEEDUP)
     norms = norms.clip(upper=work.ms).where(work.kernel_matches(_SLOW_BATCH_NORM))
     return convolutions.fillna(norms).mask(conversions, 0).where(pd.Series(conversions.any(), work.rows.index))
 
 
 def _conversions(work: Workload) -> pd.Series[bool]:
-    """A convolution in one dimension is converted too, but torch has no other format for it."""
+    """Those that channels_last would end.
+
+    torch has no such format for convolutions in one dimension. One on an image's few channels is converted in any
+    format, so a vision transformer, which has no other, gains nothing.
+    """
     in_1d = any(each.name == "aten::conv1d" for each in work.operators)
     is_flat = work.operator_is(lambda each: in_1d and each.shapes and each.shapes[0][2:-1] in ((), (1,)))
-    return work.kernel_matches(_CONVERSION) & ~is_flat
+    conversions = work.kernel_matches(_CONVERSION) & ~is_flat
+    on_image = work.operator_is(
+        lambda each: any(len(shape) > 2 and shape[1] <= IMAGE_CHANNELS for shape in each.shapes)
+    )
+    return conversions & (conversions & ~on_image).any()
 
 
 def _bytes(work: Workload) -> pd.Series[float]:

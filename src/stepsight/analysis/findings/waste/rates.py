@@ -1,6 +1,7 @@
 """How long some work takes in a good kernel, at the shares of a GPU's peaks that such kernels were seen to reach.
 
-The shares are from an H200. docs/findings.md lists them. A time is NaN where the work or the GPU's peak is not known.
+The shares are from an H100 and an H200, and docs/gains.md lists them.
+A time is NaN where the work or the GPU's peak is not known.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ _FP32_ATTENTION_SLOWDOWN = 9  # The one fused kernel for fp32 makes each product
 # Of the peak bytes/s.
 STREAMING = 0.85  # A matrix product, or an elementwise kernel on contiguous tensors.
 FUSED = 0.6  # A compiled chain, which reads some of its tensors twice.
-BATCH_NORM = 0.27  # Eager batch norm in channels_last, which takes several passes.
+# Eager batch norm in channels_last, which takes several passes: torch's own, and cuDNN's.
+BATCH_NORM, CUDNN_BATCH_NORM = 0.27, 0.5
 
 
 def memory_ms(size: pd.Series[float], peaks: Compute, share: float) -> pd.Series[float]:
