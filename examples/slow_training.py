@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from stepsight.lightning import StepsightCallback
 
-FIXES = ("fp32-matmul", "input-stall", "misaligned-matmul", "host-sync")
+FIXES = ("fp32-matmul", "input-stall", "unfused-ops", "misaligned-matmul", "host-sync")
 
 
 class Documents(Dataset):
@@ -81,7 +81,8 @@ def main() -> None:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(LanguageModel(width, layers, vocabulary, reads_loss="host-sync" not in fixed), loader)
+    model = LanguageModel(width, layers, vocabulary, reads_loss="host-sync" not in fixed)
+    trainer.fit(torch.compile(model) if "unfused-ops" in fixed else model, loader)
 
 
 if __name__ == "__main__":

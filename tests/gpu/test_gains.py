@@ -66,12 +66,13 @@ def unhidden(fixed):
 
 
 def launching(fixed):
-    small = ones(1024)
+    small = ones(64, 64)
 
     def step():
         for _ in range(1000):
-            small.add_(1)
+            small @ small  # Products, which fusing can't make fewer.
 
+    step()
     if not fixed:
         return step
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -11,12 +11,17 @@ from traces import ALIGN1, FILL, GEMM, NCCL, PAGEABLE, READ, SGEMM, blocking_cop
 import stepsight
 
 EXPECTED = json.loads((DATA / "findings.json").read_text())
+WASTE = ("unfused-ops", "unfused-attention", "memory-format")  # Their gains overlap those of other findings.
 
 
 def check_sound(summary):
     times = [finding.lost_ms for finding in summary.findings if finding.id != "opaque-graphs"]
     assert times == sorted(times, reverse=True)
-    assert sum(times) <= summary.window_ms * 1.0001
+    assert sum(each.lost_ms for each in summary.findings if each.id not in WASTE) <= summary.window_ms * 1.0001
+    assert not [note for note in summary.notes if note.startswith("The check for")]
+    if summary.steps.count:
+        step_ms = summary.unprofiled.step_ms or summary.steps.mean_ms
+        assert 0 <= summary.attainable_step_ms <= max(step_ms - summary.per_step(max(times, default=0)), 0) + 1e-3
     for finding in summary.findings:
         assert finding.lost_ms >= 0.02 * summary.window_ms - 1e-6 or finding.id in ("opaque-graphs", "host-sync")
         assert finding.lost_ms >= 0
@@ -28,7 +33,8 @@ def check_sound(summary):
 def test_the_planted_fault_is_found_and_no_other(name):
     summary, expected = stepsight.summarize(next(DATA.glob(f"{name}*"))), EXPECTED[name]
     found = [finding.id for finding in summary.findings]
-    assert found[0] == expected.get("top", found[0])
+    planted = [id for id in found if id not in WASTE]  # Each of these jobs would also gain by compiling.
+    assert planted[0] == expected.get("top", planted[0])
     assert set(expected.get("present", ())) <= set(found)
     assert not set(expected.get("absent", ())) & set(found)
     check_sound(summary)

@@ -28,7 +28,10 @@ def judge(summary: Summary) -> Verdict:
     if summary.findings is None:
         return Verdict("unsure", "This summary was made without findings: summarize its capture again to get them.")
     if summary.findings and (best := summary.findings[0]).lost_ms > 0:
-        return Verdict("fix", f"{title(best)}: a fix could win back about {gain_and_share(summary, best)}.")
+        text = f"{title(best)}: a fix could win back about {gain_and_share(summary, best)}."
+        if summary.attainable_step_ms and sum(each.lost_ms > 0 for each in summary.findings) > 1:
+            text += f" With all the fixes, a step could take about {as_ms(summary.attainable_step_ms)}."
+        return Verdict("fix", text)
     if summary.findings:
         first = title(summary.findings[0])
         return Verdict("unsure", f"{first}: no gain can be put on that, and the run is not known to be healthy.")

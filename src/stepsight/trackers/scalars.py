@@ -33,6 +33,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
     steps, tensor, copies = summary.steps, summary.tensor, summary.copies
     figures: dict[str, Any] = {
         **headline_figures(summary)._asdict(),
+        "attainable_step_ms": summary.attainable_step_ms,
         "mfu_pct": summary.compute.mfu_pct,
         "samples_per_s": summary.throughput.samples_per_s,
         "tokens_per_s": summary.throughput.tokens_per_s,

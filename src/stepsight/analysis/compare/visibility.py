@@ -14,12 +14,24 @@ _COUNTERS = {
     "low-occupancy": ("achieved_occupancy_pct", "verdict"),
     "uncoalesced-access": ("excessive_sectors_pct",),
 }
+# Every stored summary with findings has looked for these, though the earliest don't list their `quiet_findings`.
+_FIRST_FINDINGS = {
+    *("fp32-matmul", "misaligned-matmul", "low-occupancy", "uncoalesced-access", "opaque-graphs", "straggler"),
+    *("pageable-copy", "exposed-copy", "exposed-communication", "host-sync", "input-stall", "launch-bound"),
+}
+_RECORDED_BY_STEPSIGHT = ("gc-pause", "throttling")
 
 
 def blind_spot(finding: Finding, having: Run, lacking: Run) -> str | None:
     """How the two captures differ, if that alone could explain why `lacking` has no such finding."""
     rule, seen, unseen = _RULES.get(finding.id), having.summary, lacking.summary
     cause = rule.cause if rule else None
+    if finding.id not in _FIRST_FINDINGS and not _looked_for(unseen, finding.id):
+        return "One side's summary was made without looking for them"
+    if rule and rule.needs_operators and not unseen.operators:
+        return "One side has no operators"
+    if finding.id in _RECORDED_BY_STEPSIGHT and unseen.steps.stage is None:
+        return "One side was not recorded by stepsight"
     if rule and rule.needs_ncu and not _has_counters(unseen, finding, seen):
         return "Only one side has the counters of Nsight Compute that they need"
     if cause == "kernels" and _graphs_hide_more(unseen, seen):
@@ -33,6 +45,12 @@ def blind_spot(finding: Finding, having: Run, lacking: Run) -> str | None:
     if finding.id == "straggler" and not _compares_rank(unseen, finding.evidence.get("rank")):
         return "One side did not record the slow rank beside others"
     return None
+
+
+def _looked_for(summary: Summary, id: str) -> bool:
+    """A straggler can have taken over the time of a finding that was listed."""
+    taken_over = (summary.ranks and summary.ranks.own_findings) or ()
+    return id in summary.quiet_findings or any(each.id == id for each in taken_over)
 
 
 def _has_counters(summary: Summary, finding: Finding, origin: Summary) -> bool:

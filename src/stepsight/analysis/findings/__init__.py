@@ -49,10 +49,9 @@ def add_findings(facts: Facts) -> None:
         whole_ms = summary.unprofiled.step_ms * summary.steps.count
     least_ms = (window_ms - (0 if losses is None else losses.rare_ms)) * QUIET_BELOW_PCT / 100
 
-    claims = [(rule, claim) for rule in RULES if (claim := _find(rule, facts)) is not None]
-    costs = {rule.id: 0.0 for rule in RULES} | {
-        rule.id: round(max(float(claim.lost_ms), 0), 6) for rule, claim in claims
-    }
+    found = _run_rules(facts)
+    claims = [(rule, claim) for rule, claim in found.items() if claim is not None]
+    costs = {rule.id: round(max(float(claim.lost_ms if claim else 0), 0.0), 6) for rule, claim in found.items()}
     for _, claim in claims:
         limit_to_host_pace(claim, facts, least_ms)
     if losses is not None:
@@ -76,14 +75,16 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=weight, reverse=True)
 
 
-def _find(rule: Rule, facts: Facts) -> Claim | None:
-    """A fault in one rule must not cost the window its summary."""
-    try:
-        return rule.find(facts)
-    except Exception as error:
-        if (note := RULE_FAILED.format(rule.id, type(error).__name__)) not in facts.summary.notes:
-            facts.summary.notes.append(note)
-        return None
+def _run_rules(facts: Facts) -> dict[Rule, Claim | None]:
+    """A fault in one rule must not cost the window its summary. That rule is left out, with a note."""
+    found = {}
+    for rule in RULES:
+        try:
+            found[rule] = rule.find(facts)
+        except Exception as error:
+            if (note := RULE_FAILED.format(rule.id, type(error).__name__)) not in facts.summary.notes:
+                facts.summary.notes.append(note)
+    return found
 
 
 def _finding(rule: Rule, claim: Claim, whole_ms: float) -> Finding:

@@ -28,6 +28,7 @@ class Rule:
     find: Callable[[Facts], Claim | None]  # Called for every capture, whatever the tool.
     cause: Cause | None = None  # What loses the time. A straggler's finding takes over time from the same cause.
     needs_ncu: bool = False  # If so, it is compared only where both runs have Nsight Compute's counters.
+    needs_operators: bool = False  # Likewise, for torch's operators.
 
 
 @dataclass(kw_only=True)

@@ -83,6 +83,8 @@ def blame(summary: Summary, own: Rank, found: Straggler | None, skew_ms: float) 
         else:
             deduct(_causes(extra), lost_ms, "by which this rank is slower than the others")
         findings.append(_finding(summary, found, extra, lost_ms=lost_ms, whole_ms=whole_ms))
+        if summary.attainable_step_ms is not None:
+            summary.attainable_step_ms = min(summary.attainable_step_ms, round(max(whole_ms - lost_ms, 0) / count, 4))
     if findings or summary.findings is not None:
         summary.findings = ranked(findings)
     return None if found is None else found.rank.rank

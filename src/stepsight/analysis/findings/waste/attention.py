@@ -119,4 +119,4 @@ def _why_math_path(work: Workload) -> str | None:
     return "perhaps because `sdpa_kernel` switches the fused kernels off, or an input's last dimension has a stride"
 
 
-RULES = [Rule("unfused-attention", unfused_attention, cause="kernels")]
+RULES = [Rule("unfused-attention", unfused_attention, cause="kernels", needs_operators=True)]

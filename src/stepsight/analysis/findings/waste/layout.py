@@ -75,7 +75,7 @@ def _conversions(work: Workload) -> pd.Series[bool]:
     on_image = work.operator_is(
         lambda each: any(len(shape) > 2 and shape[1] <= IMAGE_CHANNELS for shape in each.shapes)
     )
-    return conversions & (conversions & ~on_image).any()
+    return conversions & bool((conversions & ~on_image).any())
 
 
 def _bytes(work: Workload) -> pd.Series[float]:

@@ -68,4 +68,4 @@ def _saved_bytes(operator: Operator) -> int:
     return sum(prod(shape) * (element_bytes(dtype) or 4) for shape, dtype in zip(operator.shapes, dtypes, strict=True))
 
 
-RULES = [Rule("recomputation", recomputation, cause="kernels")]
+RULES = [Rule("recomputation", recomputation, cause="kernels", needs_operators=True)]
