@@ -84,7 +84,7 @@ def test_kernel_names_alone_give_what_they_can_and_say_so():
 
 def test_the_layers_concerned_are_named():
     found = finding(summarize(DATA / "resnet50-layers.sqlite.xz"), "memory-format")
-    assert "layer1.*.bn1" in found.evidence["layers"].split(", ")
+    assert found.evidence["layers"].startswith("layer*.*.bn*")
 
 
 def test_a_finding_is_not_new_just_because_an_older_summary_never_looked_for_it():

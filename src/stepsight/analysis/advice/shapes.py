@@ -31,7 +31,7 @@ def pad_sizes(job: Job, padded: Mapping[int, int], *, is_vocabulary: bool) -> st
     if padded:
         fix = f"Round these sizes up: {_listed(padded)}."
     else:
-        fix = "Round the sizes of these products up to multiples of 8. A window with operators names them."
+        fix = "Round these products' sizes, and the starts of slices, up to multiples of 8: `size + -size % 8`."
     fix += " A wider layer is a different model, which your checkpoints won't fit: pad with zeros to keep its results."
     if job.transformers_model and job.vocabulary:
         fix += " For a sequence's length, give the tokenizer or the collator `pad_to_multiple_of=8`."

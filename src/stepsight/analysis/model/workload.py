@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import nan
@@ -71,9 +72,12 @@ class Workload:
     def main_layers(self, times: pd.Series[float], most: int = 3) -> list[str]:
         """The layers that have a tenth or more of some times. Repeated blocks count as one, as `blocks.*.mlp`."""
         by_layer = times.groupby(self.rows["layer"]).sum().drop(NONE, errors="ignore")
-        names = [re.sub(r"(?<![^.])\d+(?![^.])", "*", self.layer_names[index]) for index in by_layer.index]
-        by_name = by_layer.groupby(np.array(names, dtype=object)).sum().drop("", errors="ignore")
-        return [str(name) for name in by_name[by_name >= times.sum() / 10].nlargest(most).index]
+        alike: dict[str, dict[str, float]] = defaultdict(dict)
+        for index, ms in zip(by_layer.index, by_layer, strict=True):
+            if name := self.layer_names[index]:
+                alike[re.sub(r"\d+", "*", name)][name] = ms
+        main = Counter({like if len(own) > 1 else next(iter(own)): sum(own.values()) for like, own in alike.items()})
+        return [name for name, ms in main.most_common(most) if ms >= times.sum() / 10]
 
 
 def workload_of(work: pd.DataFrame, calls: OperatorCalls, capture: Capture, kernels: list[Kernel]) -> Workload:
