@@ -40,6 +40,9 @@ def test_planted_pauses_are_named_with_no_gpu():
 
     assert recompiling["evidence"]["line"] == f"{planted_line(JOB, 'recompiling')}scale"
     assert (recompiling["evidence"]["recompilations"], recompiling["lost_ms"] > 0) == (3, True)
+    assert recompiling["evidence"]["baseline_recompilations"] == len(
+        windows("recompiling")[0]["steps"]["baseline_blocks_ms"]
+    )
     assert "tensor x size mismatch at index 0" in recompiling["message"]
 
     assert giving_up["evidence"]["line"] == f"{planted_line(JOB, 'giving_up')}choose"

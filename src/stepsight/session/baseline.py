@@ -62,6 +62,7 @@ class Baseline:
 
     def __init__(self) -> None:
         self._times_ms: list[float] = []  # Of the latest baseline's steps.
+        self._ended_s: float | None = None  # When the last of those ended, on `perf_counter`.
         self._timed: deque[_Step] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
         self._gpu: int | None = None
         self._step_start: Any = None  # While steps are being timed. Each starts where the one before it ended.
@@ -89,7 +90,7 @@ class Baseline:
     @property
     def facts(self) -> dict[str, object]:
         """What a window's mark says of the baseline."""
-        return baseline_facts(self._times_ms, fmean)
+        return baseline_facts(self._times_ms, fmean) | {"baseline_ended_s": self._ended_s}
 
     def begin_step(self) -> None:
         """Call only for the steps that are to be timed on the GPU."""
@@ -135,10 +136,10 @@ class Baseline:
 
         The device must have been synchronized.
         """
-        timed = list(self._timed)
+        timed, ended_s = list(self._timed), self._last_step_ended or time.perf_counter()
         self._timed.clear()
         self._cpu_seconds.clear()
         self.pause()
         if times_ms := instead_ms or [step.ms for step in timed]:
-            self._times_ms = times_ms
+            self._times_ms, self._ended_s = times_ms, ended_s
         return bool(times_ms)

@@ -23,11 +23,11 @@ class PauseRecorder:
     """
 
     def __init__(self, window_facts: Mapping[str, Any]) -> None:
-        """Make it before the tool starts, when the baseline that `window_facts` give has just ended."""
+        """Make it before the tool starts. `window_facts` say when the baseline was, if there is one."""
         self._baseline: BaselineSteps | None = None
         if steps := window_facts.get("baseline_count"):
-            now = time.perf_counter_ns()
-            self._baseline = BaselineSteps(now - round(window_facts["baseline_ms"] * steps * 1e6), now, steps)
+            end = round(window_facts["baseline_ended_s"] * 1e9)
+            self._baseline = BaselineSteps(end - round(window_facts["baseline_ms"] * steps * 1e6), end, steps)
         self._collector = CollectorWatch()
         self._clocks: ClockWatch | None = None
         self._retries_before = 0

@@ -21,6 +21,7 @@ _TESTED_TORCH = ([2, 11], [2, 12], [2, 13])
 _MOST_BREAKS = 100
 _MOST_CHARACTERS = 140
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # Dynamo's name for the code after a break.
+_LIMIT_REACHED = re.compile(r".*recompile[ _]limit")
 _MODULE_PARTS = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 
@@ -59,7 +60,7 @@ def _recompilations(records: list[Any], now_ns: int, baseline: BaselineSteps | N
             markers.RECOMPILED,
             function=markers.word(functions.get(function)),
             reason=markers.word(record.recompile_reason and plain_guard(record.recompile_reason)),
-            gave_up="recompile limit" in (record.fail_reason or "").partition("\n")[0],
+            gave_up=bool(_LIMIT_REACHED.match(record.fail_reason or "")),
             ago_ms=markers.listed([(now_ns - start) / 1e6]),
             ms=markers.listed([ms]),
             baseline_step_ms=round(ms / baseline.steps, 3) if baseline and in_baseline else None,
