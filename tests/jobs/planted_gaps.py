@@ -12,7 +12,7 @@ import stepsight
 STEPS = 27
 device, size = ("cuda", 4096) if torch.cuda.is_available() else ("cpu", 64)
 matrix = torch.ones(size, size, dtype=torch.bfloat16, device=device)
-numbers = random.Random(0).choices(range(10**9), k=150_000)
+numbers = random.Random(0).choices(range(10**9), k=500_000)
 
 
 def compute():
@@ -22,7 +22,7 @@ def compute():
 
 
 def slow_python():
-    return sum([number % 7 for _ in range(6) for number in numbers])  # Planted: python
+    return sum([number % 7 for _ in range(2) for number in numbers])  # Planted: python
 
 
 def hold_the_gil():
