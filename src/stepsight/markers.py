@@ -28,7 +28,7 @@ TRITON = "stepsight.triton"  # Followed by key=value facts on a Triton kernel: w
 
 # Samples of the line of Python that the job is on.
 LINE = "stepsight.line"  # Followed by the line. The payload is the nanoseconds by which the sample was late.
-LINE_PERIOD_NS = 2_000_000
+LINE_PERIOD_NS = 4_000_000
 BEFORE_LINE = "just before "  # Starts a line that the job had only just reached when it gave up the GIL.
 THROUGH_LINE = ", through "  # Between the job's own line and that of a library which it called.
 

@@ -143,3 +143,32 @@ def test_nvmls_readings_reach_the_capture(monkeypatch, knows_power):
     read = markers.window_facts(mark)
     assert [set(markers.times(read[key])) for key in ("reasons", "mhz", "watts")] == [{32}, {990}, {300 * knows_power}]
     assert (read["max_mhz"], read["limit_w"], read["default_limit_w"]) == ("1980", "500", "700")
+
+
+@pytest.mark.parametrize(("name", "ending"), [("SIGINT", "KeyboardInterrupt"), ("SIGUSR1", "SystemExit")])
+def test_a_signal_that_comes_during_a_collection_is_not_lost(name, ending):
+    job = f"""
+        import _thread, functools, gc, signal, sys, time, stepsight
+
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        class Cycle:
+            __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.{name}))  # Runs no Python.
+
+        try:
+            with stepsight.Profiler(skip=1, count=2, trackers=[]) as profiler:
+                for step in profiler.steps(range(5)):
+                    if step == 1:
+                        cycle = Cycle()
+                        cycle.itself = cycle
+                        del cycle
+                        gc.collect()
+                        for _ in range(1000):
+                            time.sleep(0.01)
+        except BaseException as error:
+            print(type(error).__name__, step, sys.unraisablehook is sys.__unraisablehook__)
+    """
+    done = run(PYTHON, script(job))
+    assert done.stdout.split() == [ending, "1", "True"]
+    assert "Exception ignored" not in done.stderr

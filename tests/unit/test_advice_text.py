@@ -147,3 +147,9 @@ def test_pages_and_trackers_show_a_fixs_lines_as_text():
         assert (html.unescape(shown), "<" in shown, "```" in page) == (CODE, False, False)
         assert "<code>this</code>" in page
     assert tables(summary, 10)["findings"].data[0][-1] == summary.findings[0].fix
+
+
+def test_a_loader_that_pins_already_is_not_told_to():
+    facts = {"num_workers": "2", "pin_memory": "True"}
+    assert "pin_memory=True" not in advice.pin_inputs(Job(recorded=facts, framework="loop"))
+    assert "pin_memory=True" in advice.pin_inputs(Job(recorded=facts | {"pin_memory": "False"}, framework="loop"))

@@ -7,16 +7,15 @@ So a late sample stands for all the time by which it is late. torch's own stack 
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from types import FrameType
 
 from stepsight import markers
 from stepsight.capture.line_names import find_caller, job_line
 from stepsight.system.messages import attempt_quietly
+from stepsight.system.stacks import innermost_frames
 
 _SAMPLES_AT_ONE_RATE = 10_000  # The rate then halves, so that a window of any length has few samples.
 _ON_TIME_NS = 500_000  # A thread takes up to about this long to wake.
@@ -66,15 +65,4 @@ class LineSampler:
     def _current_line(self) -> str | None:
         """Of several threads, nothing says which one the GPU waits for, so none is sampled."""
         threads = set(self._threads)
-        return job_line(_current_frames().get(threads.pop()), self._caller) if len(threads) == 1 else None
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can start a collection in here, while it holds a lock that a finalizer may need."""
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+        return job_line(innermost_frames().get(threads.pop()), self._caller) if len(threads) == 1 else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stepsight.analysis.advice.snippet import Snippet, with_code
 from stepsight.analysis.job import Job
+from stepsight.analysis.loader import loader_of
 
 PIN_LOADER = Snippet("loader = DataLoader(..., pin_memory=True)")
 SEND = Snippet('inputs = inputs.to("cuda", non_blocking=True)  # For each tensor of a batch.')
@@ -50,6 +51,11 @@ NO_REUSE = " Don't write to a pinned tensor again while its copy may be running.
 
 
 def pin_inputs(job: Job) -> str:
+    if loader_of(job).pin_memory and job.framework != "transformers":
+        return (
+            "The loader pins its batches already, so these tensors are made after it, or are in a class that it can't "
+            "look into. Make them in the dataset or `collate_fn`, and give a batch's class a `pin_memory()` method."
+        )
     if job.framework == "transformers":
         return with_code("Have the Trainer pin its batches, and copy them with `non_blocking`.", TRANSFORMERS)
     if job.is_serving:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from stepsight.capture.ranges import Closer
 from stepsight.system import versions
 from stepsight.system.messages import attempt_quietly
+from stepsight.system.stacks import innermost_frames
 
 TESTED_COMPILERS = ([2, 11], [2, 12], [2, 13], [2, 14])
 _ATTRIBUTE = "_compiled_call_impl"
@@ -149,7 +150,7 @@ def _threads_in_compiled_code() -> dict[int, FrameType]:
     """Each with the outermost frame of a compiled function's wrapper."""
     found = {}
     frame: FrameType | None
-    for thread, frame in sys._current_frames().items():
+    for thread, frame in innermost_frames().items():
         while frame is not None:
             if frame.f_code.co_name == "compile_wrapper":
                 found[thread] = frame

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from stepsight.capture.model.calls import Call
 from stepsight.capture.model.names import has_parameters, unwrapped
+from stepsight.system.stacks import innermost_frames
 
 
 class ModelUsage:
@@ -41,7 +42,7 @@ class ModelUsage:
         """A server's modules are not followed, so this finds those that are running now. It stops no thread."""
         if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "nn"):  # It may be half imported.
             return
-        for thread, innermost in sys._current_frames().items():
+        for thread, innermost in innermost_frames().items():
             if thread == threading.get_ident():
                 continue
             stack = list(_stack(innermost))

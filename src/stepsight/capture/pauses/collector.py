@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from stepsight import markers
 from stepsight.capture.line_names import job_line
+from stepsight.capture.pauses.signals import SignalRescue
 
 MAX_COLLECTIONS = 5000
 _OLDEST_GENERATION = 2
@@ -36,13 +37,16 @@ class CollectorWatch:
     def __init__(self) -> None:
         self._collections: list[tuple[_Origin, int, int]] = []  # With its start and end, on `perf_counter_ns`.
         self._running: tuple[_Origin, int] | None = None
+        self._signals = SignalRescue(self._on_collection.__code__)
 
     def start(self) -> None:
+        self._signals.start()
         gc.callbacks.append(self._on_collection)
 
     def stop(self) -> None:
         with suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
+        self._signals.stop()
 
     def marks(self, now_ns: int) -> Iterator[str]:
         """One for each origin."""

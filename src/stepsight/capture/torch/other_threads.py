@@ -27,6 +27,7 @@ from pathlib import Path
 from types import FrameType
 
 from stepsight.system.polling import wait_until
+from stepsight.system.stacks import innermost_frames
 
 IDLE_TIMEOUT_S = 0.25  # For a busy thread to come to rest, as a loader's does once it has pinned the batches in hand.
 _RETRY_S = 0.005
@@ -151,7 +152,7 @@ def _python_thread(thread: int) -> threading.Thread | None:
 
 def _innermost_frame(thread: int) -> FrameType | None:
     python_thread = _python_thread(thread)
-    return None if python_thread is None else sys._current_frames().get(python_thread.ident or 0)
+    return None if python_thread is None else innermost_frames().get(python_thread.ident or 0)
 
 
 def _name(thread: int) -> str:
