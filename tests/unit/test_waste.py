@@ -126,6 +126,16 @@ def test_channels_last_is_offered_where_it_would_end_the_conversions():
     assert gains(in_1d) == {}
 
 
+def test_batch_norm_in_nchw_gains_by_channels_last_and_loses_by_bf16():
+    image = [64, 64, 256, 256]
+    norm = op("aten::cudnn_batch_norm", [image], "void cudnn::bn_fw_tr_1C11_kernel_NCHW<float>(int)", 3, FP32)
+    convolve = op("aten::cudnn_convolution", [image, [64, 64, 1, 1]], CONVOLVE, 1)
+    found = gains(job(product(TF32, 4, FP32), convolve, norm))
+    assert (found["memory-format"], found["tf32-math"]) == (3 - 1.28, 4 - 1.54 - 1.5)
+    flat = op("aten::cudnn_batch_norm", [[64, 64, 65536]], norm[1], 3, FP32)
+    assert "memory-format" not in gains(job(convolve, flat))
+
+
 @pytest.mark.parametrize(("name", "expected"), [("AdamW", {"unfused-optimizer": 5 - 7 / 4}), ("NAdam", {})])
 def test_only_an_optimizer_that_has_a_fused_form_is_told_to_fuse(name, expected):
     update = [op("aten::_foreach_mul_", [], kernel_name, 1) for kernel_name in ADAM]

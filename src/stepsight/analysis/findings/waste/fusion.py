@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from math import prod
 
 import pandas as pd
@@ -24,6 +25,8 @@ from stepsight.readers.operators import CONVOLUTION, Operator
 # A fill reads nothing, so it is in no chain.
 _EAGER_KERNEL = r"^(?!.*(multi_tensor_apply|FillFunctor)).*\bat::|softmax_warp_|cudnn::(bn_|batchnorm_)"
 _COMPILED_KERNEL = r"^triton_(poi|red|per)_"
+# Their statistics are of more than fits on the chip, so they stay several kernels, and read their inputs twice.
+_TWO_PASSES = r"(batch|group)_norm"
 _SHORTEST_KERNEL_MS = 0.002
 _MOST_ASSUMED_SPEEDUP = 4  # Of a chain whose bytes are not known.
 
@@ -113,7 +116,7 @@ def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Seri
     needed = rates.memory_ms(moved, facts.summary.compute, rates.FUSED).fillna(assumed)
     needed = needed.clip(lower=_SHORTEST_KERNEL_MS * own["launches"])
     fused_ms = own["ms"] * (needed / now).clip(upper=1)
-    is_kept = groups.cumcount() == 0
+    is_kept = (groups.cumcount() == 0) | work.operator_matches(_TWO_PASSES)[rows]
     return fused_ms.reindex(work.rows.index), is_kept.reindex(work.rows.index, fill_value=False)
 
 
@@ -128,7 +131,7 @@ def _tensors_moved(operator: Operator) -> int | None:
         return None
     if operator.name == "aten::copy_":
         return 2
-    reads = 2 if "batch_norm" in operator.name else 1  # Its statistics are of the whole batch, and must come first.
+    reads = 2 if re.search(_TWO_PASSES, operator.name) else 1
     return reads * sizes.count(max(sizes)) + 1
 
 

@@ -13,69 +13,83 @@ from stepsight.analysis.findings.waste.claims import BY_NAMES, time_in, waste_cl
 from stepsight.analysis.findings.waste.slow_products import on_fast_path
 from stepsight.analysis.model.traffic import elementwise_bytes
 from stepsight.analysis.model.workload import Workload
+from stepsight.readers.operators import Operator
 
 _CONVERSION = r"(?i)nchwtonhwc|nhwctonchw"
 # In NCHW each channel gets one block, which leaves much of a GPU idle. torch uses its own kernels for bf16.
-_CUDNN_BATCH_NORM = r"bn_(fw_tr|bw)_1C11"
-_SLOW_BATCH_NORM = rf"batch_norm_(backward|collect_statistics|transform_input)_kernel|{_CUDNN_BATCH_NORM}"
+CUDNN_BATCH_NORM = r"bn_(fw_tr|bw)_1C11"
+_SLOW_BATCH_NORM = rf"batch_norm_(backward|collect_statistics|transform_input)_kernel|{CUDNN_BATCH_NORM}"
 _BATCH_NORM_SPEEDUP = 2  # Where its bytes are not known.
 
 
 def memory_format(facts: Facts) -> Claim | None:
-    if (work := facts.work) is None or not (conversions := _conversions(work)).any():
+    if (work := facts.work) is None:
+        return None
+    conversions, norms = _in_nchw(work)
+    if not (rows := conversions | norms).any():
         return None
     after = in_channels_last(facts, work)
-    # Group norm has no kernel for channels_last on a GPU, so each of its tensors would be copied to NCHW and back.
-    copying = rates.memory_ms(
-        _bytes(work).where(work.operator_matches("group_norm")), facts.summary.compute, rates.BATCH_NORM
-    )
-    time, evidence = time_in(facts, work, conversions)
-    message = f"The convolutions' tensors are in NCHW, so cuDNN converts them to NHWC and back: {time}."
-    if (norms := work.kernel_matches(_SLOW_BATCH_NORM)).any():
-        norm_ms = float(work.ms[norms].sum())
-        message += (
-            f" Batch norm takes {facts.time(norm_ms)} in NCHW, and would take about {facts.time(after[norms].sum())}."
-        )
-        evidence["batch_norm_ms"] = norm_ms
-    if work.longest_operator(work.ms[conversions]) is None:
+    _, evidence = time_in(facts, work, rows)
+    message = "The convolutions' tensors are in NCHW."
+    if conversions.any():
+        message += f" cuDNN converts them to NHWC and back, which takes {facts.time(work.ms[conversions].sum())}."
+    if norms.any():
+        evidence["batch_norm_ms"] = norm_ms = float(work.ms[norms].sum())
+        message += f" Batch norm takes {facts.time(norm_ms)}, and would take about {facts.time(after[norms].sum())}."
+    if work.longest_operator(work.ms[rows]) is None:
         message += f" {BY_NAMES}."
-    in_3d = conversions & work.operator_is(lambda each: each.shapes and len(each.shapes[0]) == 5)
+    # Group norm has no kernel for channels_last on a GPU, so each of its tensors would be copied to NCHW and back.
+    copied = _bytes(work).where(work.operator_matches("group_norm"))
+    after = after.fillna(work.ms + rates.memory_ms(copied, facts.summary.compute, rates.BATCH_NORM))
+    in_3d = rows & work.operator_is(lambda each: each.shapes and len(each.shapes[0]) == 5)
     return waste_claim(
         facts,
         work,
-        Saving.of(work, after.fillna(work.ms + copying), removed=conversions),
+        Saving.of(work, after, removed=conversions),
         title="Convolutions run in NCHW",
         message=message,
-        fix=advice.channels_last(facts.job, is_3d=bool(work.ms[in_3d].sum() > work.ms[conversions].sum() / 2)),
+        fix=advice.channels_last(facts.job, is_3d=bool(work.ms[in_3d].sum() > work.ms[rows].sum() / 2)),
         evidence=evidence,
     )
 
 
 def in_channels_last(facts: Facts, work: Workload) -> pd.Series[float]:
     """The time of each kernel that the memory format changes. NaN for the others."""
-    conversions = _conversions(work)
-    convolutions, _ = on_fast_path(facts, work, misaligned_by_layout(facts, work), ALIGNED_SPEEDUP)
+    conversions, norms = _in_nchw(work)
+    by_image_size = misaligned_by_layout(facts, work) & bool((conversions | norms).any())
+    convolving, _ = on_fast_path(facts, work, by_image_size, ALIGNED_SPEEDUP)
     size, peaks = _bytes(work), facts.summary.compute
-    norms = rates.memory_ms(size, peaks, rates.BATCH_NORM)
-    norms = norms.mask(work.kernel_matches(_CUDNN_BATCH_NORM), rates.memory_ms(size, peaks, rates.CUDNN_BATCH_NORM))
-    norms = norms.fillna(work.ms / _BATCH_NORM_SPEEDUP)
-    norms = norms.clip(upper=work.ms).where(work.kernel_matches(_SLOW_BATCH_NORM))
-    return convolutions.fillna(norms).mask(conversions, 0).where(pd.Series(conversions.any(), work.rows.index))
+    normalizing = (
+        rates.memory_ms(size, peaks, rates.BATCH_NORM)
+        .mask(work.kernel_matches(CUDNN_BATCH_NORM), rates.memory_ms(size, peaks, rates.CUDNN_BATCH_NORM))
+        .fillna(work.ms / _BATCH_NORM_SPEEDUP)
+        .clip(upper=work.ms)
+    )
+    return convolving.mask(norms, normalizing).mask(conversions, 0)
 
 
-def _conversions(work: Workload) -> pd.Series[bool]:
-    """Those that channels_last would end.
+def _in_nchw(work: Workload) -> tuple[pd.Series[bool], pd.Series[bool]]:
+    """The conversions that channels_last would end, and the batch norms that it would speed up.
 
     torch has no such format for convolutions in one dimension. One on an image's few channels is converted in any
     format, so a vision transformer, which has no other, gains nothing.
     """
-    in_1d = any(each.name == "aten::conv1d" for each in work.operators)
-    is_flat = work.operator_is(lambda each: in_1d and each.shapes and each.shapes[0][2:-1] in ((), (1,)))
+    has_1d = any(each.name == "aten::conv1d" for each in work.operators)
+    is_flat = work.operator_is(lambda each: each.shapes and _is_flat(each, has_1d=has_1d))
     conversions = work.kernel_matches(_CONVERSION) & ~is_flat
-    on_image = work.operator_is(
-        lambda each: any(len(shape) > 2 and shape[1] <= IMAGE_CHANNELS for shape in each.shapes)
-    )
-    return conversions & bool((conversions & ~on_image).any())
+    norms = work.kernel_matches(_SLOW_BATCH_NORM) & ~is_flat & bool(work.in_category("convolution").any())
+    is_worthwhile = norms.any() or (conversions & ~work.operator_is(_takes_image)).any()
+    return conversions & bool(is_worthwhile), norms
+
+
+def _is_flat(operator: Operator, *, has_1d: bool) -> bool:
+    """torch runs a convolution in one dimension as one in two, with a height of 1."""
+    shape = operator.shapes[0]
+    return len(shape) < 4 or (has_1d and shape[2] == 1)
+
+
+def _takes_image(operator: Operator) -> bool:
+    return any(len(shape) > 2 and shape[1] <= IMAGE_CHANNELS for shape in operator.shapes)
 
 
 def _bytes(work: Workload) -> pd.Series[float]:

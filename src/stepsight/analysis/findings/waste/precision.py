@@ -10,6 +10,7 @@ from stepsight.analysis.findings.savings import Saving
 from stepsight.analysis.findings.waste.attention import score_rows
 from stepsight.analysis.findings.waste.claims import longest_in, time_in, waste_claim
 from stepsight.analysis.findings.waste.fusion import chain_numbers
+from stepsight.analysis.findings.waste.layout import CUDNN_BATCH_NORM
 from stepsight.analysis.findings.waste.slow_products import is_tf32, on_fast_path, rows_of_kind
 from stepsight.analysis.gpu_features import has_bf16
 from stepsight.analysis.model.categories import MATRIX
@@ -17,6 +18,7 @@ from stepsight.analysis.model.workload import Workload
 
 # Where FLOPs are not known. Both lie at or below what the data sheets would give.
 FP32_SPEEDUP, TF32_SPEEDUP = 5, 2
+_BF16_BATCH_NORM_SLOWDOWN = 1.5  # In NCHW, of torch's kernels in bf16 against cuDNN's in fp32.
 # Autocast runs these in fp32, and with them what follows until the next matrix product.
 _STAYS_FP32 = r"(?i)softmax|(layer|group|rms)_?norm|GammaBeta|RowwiseMoments|pow_tensor|rsqrt"
 
@@ -50,6 +52,9 @@ def _claim(facts: Facts, *, is_mostly_tf32: bool) -> Claim | None:
     if work.ms[others].sum() > work.ms[main].sum() / 20:
         message += f" The same fix speeds up another {facts.time(work.ms[others].sum())} in {other}."
     after = after_fp32.fillna(after_tf32).fillna(work.ms.where(_halved(work, fp32 | tf32)) / 2)
+    if has_bf16(facts.summary.gpu) and (norms := work.kernel_matches(CUDNN_BATCH_NORM)).any():
+        after = after.mask(norms, work.ms * _BF16_BATCH_NORM_SLOWDOWN)
+        message += " In NCHW, batch norm is slower in bf16, which takes from the gain until that is changed too."
     fix = advice.mixed_precision(facts.job, has_bf16=has_bf16(facts.summary.gpu), uses_tf32=is_mostly_tf32)
     saving = Saving.of(work, after)
     return waste_claim(facts, work, saving, title=title, message=message, fix=fix, evidence=evidence | operator)
