@@ -153,6 +153,11 @@ def test_one_recompilation_is_named_but_is_not_a_cost_of_every_step():
     assert "raise `skip`" in before.findings[1].message
 
 
+def test_recording_a_cuda_graph_of_an_earlier_recompilation_is_none_itself():
+    marks = recompiled(-9000, 4000), recompiled(-50, 6, reason=None, baseline_step_ms=0.6)
+    assert window([10] * 3, busy_for(10), *marks, baseline=[16] + [10] * 9).findings == []
+
+
 def test_a_long_rare_pause_does_not_silence_the_other_findings():
     summary = window([10, 9010, 10], trickle, recompiled(20, 9000), baseline=[10] * 10)
     assert gains(summary) == {"launch-bound": 6, "recompilation": 0}

@@ -53,7 +53,7 @@ def _compiling_again(facts: Facts, pauses: Pauses) -> Claim | None:
     timed, before = in_steps(every, pauses.scope), every[every["baseline_step_ms"] > 0]
     recent = pd.concat([before, timed])
     recent = recent[~recent["function"].isin(every.loc[every["gave_up"], "function"])]  # Those are compiled no more.
-    if recent.empty:
+    if not recent["reason"].count():  # The rest is later work on a graph, such as recording it as a CUDA graph.
         return None
     processes = len(pauses.scope.host)
     evidence: Evidence = {}
