@@ -97,7 +97,7 @@ def emptying(t, _, free="cudaFree", allocate="cudaMalloc"):
 def test_emptying_the_cache_costs_its_calls_and_the_hosts_lead(names):
     samples = [own(f"{markers.LINE} {LINE}", 55), own(f"{markers.LINE} other.py:1 in log", 59)]
     summary = window([30] * 4, lambda t, n: emptying(t, n, *names), more=samples)
-    assert gains(summary) == {"allocator-churn": 10}
+    assert gains(summary) == {"allocator-churn": 10, "launch-bound": 1}  # The second is the other code's sample.
     assert (summary.findings[0].evidence["cause"], summary.findings[0].evidence["line"]) == ("empty_cache", LINE)
 
 

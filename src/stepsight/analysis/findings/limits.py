@@ -55,7 +55,7 @@ def mention_overlaps(claims: Claims, facts: Facts) -> None:
             shared[one][other] = shared[other][one] = both_ms * facts.kernel_scale
     for rule, claim in claims:
         if others := shared.get(rule.id):
-            listed = " and ".join(f"{code(id)} ({facts.time(min(ms, claim.lost_ms))})" for id, ms in others.items())
+            listed = ", ".join(f"{code(id)} ({facts.time(min(ms, claim.lost_ms))})" for id, ms in others.items())
             claim.message += f" Part of the gain is also won by {listed}."
             claim.evidence["overlaps"] = ", ".join(others)
 

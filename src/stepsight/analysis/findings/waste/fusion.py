@@ -11,15 +11,12 @@ from stepsight.analysis import advice
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.findings.savings import Saving
 from stepsight.analysis.findings.waste import rates
-from stepsight.analysis.findings.waste.alignment import ALIGNED_SPEEDUP, misaligned_rows
 from stepsight.analysis.findings.waste.claims import BY_NAMES, longest_in, time_in, waste_claim
-from stepsight.analysis.findings.waste.layout import in_channels_last
-from stepsight.analysis.findings.waste.slow_products import on_fast_path
-from stepsight.analysis.findings.waste.traced_masks import with_traced_masks
+from stepsight.analysis.findings.waste.compiler_effects import other_effects
 from stepsight.analysis.model.categories import MATRIX
 from stepsight.analysis.model.traffic import element_bytes
 from stepsight.analysis.model.workload import Workload
-from stepsight.readers.operators import CONVOLUTION, Operator
+from stepsight.readers.operators import Operator
 
 # torch's and cuDNN's own. Other libraries' kernels are fused already, and the compiler leaves them be.
 # A fill reads nothing, so it is in no chain.
@@ -27,6 +24,7 @@ _EAGER_KERNEL = r"^(?!.*(multi_tensor_apply|FillFunctor)).*\bat::|softmax_warp_|
 _COMPILED_KERNEL = r"^triton_(poi|red|per)_"
 # Their statistics are of more than fits on the chip, so they stay several kernels, and read their inputs twice.
 _TWO_PASSES = r"(batch|group)_norm"
+_WORTH_A_MENTION = 0.01  # Of the kernel time.
 _SHORTEST_KERNEL_MS = 0.002
 _MOST_ASSUMED_SPEEDUP = 4  # Of a chain whose bytes are not known.
 
@@ -51,21 +49,13 @@ def unfused_ops(facts: Facts) -> Claim | None:
             f" {BY_NAMES}. A chain is taken to need its longest kernel's time, and a quarter of its own at least."
         )
     after = fused_ms
-    if not work.kernel_matches(_COMPILED_KERNEL).any():  # The compiler also chooses layouts, and pads products.
-        padded, _ = on_fast_path(
-            facts, work, misaligned_rows(facts, work) & work.in_category("matmul"), ALIGNED_SPEEDUP
-        )
-        after = after.fillna(padded)
-        if _compiles_to_channels_last(work):
-            after = pd.concat([after, in_channels_last(facts, work)], axis=1).min(axis=1)
-        masked = with_traced_masks(facts, work)
-        if masked.notna().any():
-            after = after.fillna(masked)
-            message += (
-                " Before version 5.18, transformers gives compiled attention a mask that it doesn't need. The gain "
-                f"allows for that: attention would take {facts.time(masked.sum())}, and now takes "
-                f"{facts.time(work.ms[masked.notna()].sum())}."
-            )
+    if not work.kernel_matches(_COMPILED_KERNEL).any():
+        for effect, changed_ms in other_effects(facts, work).items():
+            best = pd.concat([after, changed_ms], axis=1).min(axis=1)
+            won_ms = after.fillna(work.ms).sum() - best.fillna(work.ms).sum()
+            if abs(won_ms) > _WORTH_A_MENTION * work.ms.sum():
+                message += f" {effect}, which {'wins' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
+            after = best
     return waste_claim(
         facts,
         work,
@@ -80,17 +70,6 @@ def unfused_ops(facts: Facts) -> Claim | None:
 def chain_numbers(work: Workload) -> pd.Series[int]:
     """A chain is the kernels between one that the compiler can't fuse, such as a matrix product, and the next."""
     return work.in_category(*MATRIX, "optimizer", "communication").astype(int).cumsum()
-
-
-def _compiles_to_channels_last(work: Workload) -> bool:
-    """In training, Inductor keeps NCHW if a convolution has groups of several channels, or halves the channels."""
-    for image, weight in (each.shapes[:2] for each in work.operators if each.name == CONVOLUTION and each.shapes[1:]):
-        if len(image) != 4 or len(weight) != 4:
-            return False
-        outputs, inputs, height, _ = weight
-        if 1 < inputs < image[1] or (2 * outputs <= inputs and height > 1):
-            return False
-    return True
 
 
 def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Series[float], pd.Series[bool]]:

@@ -1,8 +1,4 @@
-"""What `torch.compile` does to the attention of a model from transformers before 5.18.
-
-Those versions leave out a mask that isn't needed only when they run eagerly. Compiled, causal attention reads a whole
-mask and no longer skips half its work, and other attention gets a mask with a stride that only SDPA's math path takes.
-"""
+"""What `torch.compile` does to a model's kernels besides fusing them."""
 
 from __future__ import annotations
 
@@ -14,8 +10,11 @@ import pandas as pd
 from stepsight import markers
 from stepsight.analysis.findings.rule import Facts
 from stepsight.analysis.findings.waste import rates
+from stepsight.analysis.findings.waste.alignment import ALIGNED_SPEEDUP, misaligned_rows
+from stepsight.analysis.findings.waste.layout import in_channels_last
+from stepsight.analysis.findings.waste.slow_products import on_fast_path
 from stepsight.analysis.model.workload import Workload
-from stepsight.readers.operators import SDPA, Operator
+from stepsight.readers.operators import CONVOLUTION, SDPA, Operator
 from stepsight.system.versions import numbers
 
 _FIXED_IN = [5, 18]
@@ -24,12 +23,37 @@ _MODEL_FILE = re.compile(rf"{markers.THROUGH_LINE}modeling_\w+\.py")
 _FORWARD_PASSES, _BACKWARD_PASSES = 5, 7
 
 
-def with_traced_masks(facts: Facts, work: Workload) -> pd.Series[float]:
-    """The time of each attention kernel that compiling would give a mask. NaN for the others."""
+def other_effects(facts: Facts, work: Workload) -> dict[str, pd.Series[float]]:
+    """For each effect, in words, the time of the kernels that it changes. That is NaN for the others."""
+    products = misaligned_rows(facts, work) & work.in_category("matmul")
+    effects = {"The compiler also pads misaligned products": on_fast_path(facts, work, products, ALIGNED_SPEEDUP)[0]}
+    if _compiles_to_channels_last(work):
+        effects["The compiler also converts convolutions to `channels_last`"] = in_channels_last(facts, work)
+    if _has_old_transformers(facts):
+        effect = "transformers before 5.18 gives compiled attention a mask, and so another kernel"
+        effects[effect] = _with_traced_masks(facts, work)
+    return effects
+
+
+def _compiles_to_channels_last(work: Workload) -> bool:
+    """In training, Inductor keeps NCHW if a convolution has groups of several channels, or halves the channels."""
+    for image, weight in (each.shapes[:2] for each in work.operators if each.name == CONVOLUTION and each.shapes[1:]):
+        if len(image) != 4 or len(weight) != 4:
+            return False
+        outputs, inputs, height, _ = weight
+        if 1 < inputs < image[1] or (2 * outputs <= inputs and height > 1):
+            return False
+    return True
+
+
+def _with_traced_masks(facts: Facts, work: Workload) -> pd.Series[float]:
+    """Those versions leave out a mask that isn't needed only when they run eagerly.
+
+    Compiled, causal attention reads a whole mask and no longer skips half its work. Other attention gets a mask with a
+    stride that only SDPA's math path takes.
+    """
     unmasked = [each for each in work.operators if each.name == SDPA and [*map(len, each.shapes)] == [4, 4, 4]]
     after, rows, peaks = work.ms * nan, work.rows, facts.summary.compute
-    if not _is_affected(facts):
-        return after
     is_product = work.in_category("matmul") & rows["flops"].notna()
     ms_per_flop = work.ms[is_product].sum() / (rows["flops"][is_product].sum() or nan)
     for call in unmasked:
@@ -44,7 +68,7 @@ def with_traced_masks(facts: Facts, work: Workload) -> pd.Series[float]:
     return after
 
 
-def _is_affected(facts: Facts) -> bool:
+def _has_old_transformers(facts: Facts) -> bool:
     """A capture that doesn't record the version can show the library by its files' names, and is taken to be older."""
     if version := facts.job.recorded.get("transformers_version"):
         return numbers(version) < _FIXED_IN
