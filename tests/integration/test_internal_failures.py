@@ -34,6 +34,7 @@ SAFETY_NET = (
     *("session.loop_window.LoopWindow.close", "session.loop_window.LoopWindow._stop"),
     *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
     *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),
+    "session.calls.driver.CallDriver._request_close",  # Without it, `close` returns while the window is being finished.
     *(f"frontends.lightning.steps._ProfilerPatch.{name}" for name in ("__call__", "_handle")),
     "frontends.lightning.steps._Shortcut.__call__",
     "frontends.lightning.steps.LightningSteps.pause",

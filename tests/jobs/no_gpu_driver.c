@@ -5,6 +5,7 @@ static void *table[512];
 
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 int cuInit(unsigned flags) { return 100; }
+int cuDeviceGetCount(int *count) { return 3; }
 int cuProfilerStart(void) { return 3; }
 int cuProfilerStop(void) { return 3; }
 
