@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from stepsight.analysis.findings.losses import Losses
@@ -28,12 +28,11 @@ class Saving:
         return cls((work.ms - after_ms).fillna(0), launches * 0 if removed is None else launches.where(removed, 0))
 
 
-def together(savings: Iterable[Saving]) -> Saving:
+def together(savings: list[Saving]) -> Saving:
     """Several fixes at once. Each kernel gains what the best of them gives it, so no time is won twice."""
-    ms, launches = zip(*((each.ms, each.launches) for each in savings), strict=True)
-    by_fix = pd.concat(ms, axis=1)
-    best, worst = by_fix.max(axis=1), by_fix.min(axis=1)
-    return Saving(best.where(best > 0, worst), pd.concat(launches, axis=1).max(axis=1))
+    ms, launches = np.stack([each.ms for each in savings]), np.stack([each.launches for each in savings])
+    best, worst = ms.max(axis=0), ms.min(axis=0)
+    return Saving(pd.Series(np.where(best > 0, best, worst)), pd.Series(launches.max(axis=0)))
 
 
 @dataclass(frozen=True)

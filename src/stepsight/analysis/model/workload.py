@@ -6,10 +6,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import nan
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from stepsight.analysis.model.calls import OperatorCalls
 from stepsight.analysis.model.categories import MATRIX, category_of_kernel
@@ -57,9 +59,14 @@ class Workload:
 
     def of_operator(self, figure: Callable[[Operator], float | None]) -> pd.Series[float]:
         """A figure of each row's operator. It is NaN where it is None, or the row has no operator."""
-        codes, indexes = pd.factorize(self.rows["operator"])
+        codes, indexes = self._operators_used
         figures = np.array([None if index == NONE else figure(self.operators[index]) for index in indexes], dtype=float)
         return pd.Series(figures[codes], self.rows.index)
+
+    @cached_property
+    def _operators_used(self) -> tuple[NDArray[np.intp], pd.Index[int]]:
+        """Each row's position among the distinct operators, and those."""
+        return pd.factorize(self.rows["operator"])
 
     def longest_operator(self, times: pd.Series[float]) -> Operator | None:
         """The operator whose rows have the most of some times."""
@@ -82,13 +89,13 @@ class Workload:
 
 def workload_of(work: pd.DataFrame, calls: OperatorCalls, capture: Capture, kernels: list[Kernel]) -> Workload:
     """`work` is from `gpu_work`, which gives all of a call's FLOPs to one of its kernels."""
-    ran = capture.kernels.loc[work.index]
+    ran = capture.kernels[["start", "device"]].loc[work.index]
     rows = work.iloc[np.lexsort((ran["start"], ran["device"]))].reset_index(drop=True)
     rows["ms"] = rows.pop("time") / 1e6
     matrix_ms = rows["ms"].where(rows["category"].isin(MATRIX))
-    share = matrix_ms / matrix_ms.groupby(rows["operator"]).transform("sum")
+    totals = rows[["flops", "elements"]].assign(ms=matrix_ms).groupby(rows["operator"]).transform("sum")
     for amount in ("flops", "elements"):
-        rows[amount] = rows.groupby("operator")[amount].transform("sum").replace(0, nan) * share
+        rows[amount] = totals[amount].where(totals[amount] > 0) * matrix_ms / totals["ms"]
     return Workload(rows, {kernel.name: kernel for kernel in kernels}, calls.operators, calls.layer_names)
 
 

@@ -51,7 +51,7 @@ def unfused_ops(facts: Facts) -> Claim | None:
     after = fused_ms
     if not work.kernel_matches(_COMPILED_KERNEL).any():
         for effect, changed_ms in other_effects(facts, work).items():
-            best = pd.concat([after, changed_ms], axis=1).min(axis=1)
+            best = after.fillna(changed_ms).mask(changed_ms < after, changed_ms)
             won_ms = after.fillna(work.ms).sum() - best.fillna(work.ms).sum()
             if abs(won_ms) > _WORTH_A_MENTION * work.ms.sum():
                 message += f" {effect}, which {'wins' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
@@ -88,7 +88,7 @@ def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Seri
             "launches": work.rows["launches"],
         }
     )[rows]
-    groups = own.groupby(["chain", "size"])
+    groups = own.groupby(["chain", "size"], sort=False)
     moved = own["size"] * own["launches"] * groups["tensors"].transform("max") * groups["width"].transform("min")
     now = groups["ms"].transform("sum")
     assumed = groups["ms"].transform("max").clip(lower=now / _MOST_ASSUMED_SPEEDUP)
