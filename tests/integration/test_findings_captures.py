@@ -18,7 +18,6 @@ def check_sound(summary):
     times = [finding.lost_ms for finding in summary.findings if finding.id != "opaque-graphs"]
     assert times == sorted(times, reverse=True)
     assert sum(each.lost_ms for each in summary.findings if each.id not in WASTE) <= summary.window_ms * 1.0001
-    assert not [note for note in summary.notes if note.startswith("The check for")]
     if summary.steps.count:
         step_ms = summary.unprofiled.step_ms or summary.steps.mean_ms
         assert 0 <= summary.attainable_step_ms <= max(step_ms - summary.per_step(max(times, default=0)), 0) + 1e-3

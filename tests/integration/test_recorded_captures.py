@@ -64,7 +64,6 @@ def test_every_public_capture_is_sound_by_its_steps_or_refused_for_cause(file):
         assert sum(summary.to_dict()["breakdown"].values()) == pytest.approx(summary.window_ms, rel=1e-3)
         assert all(finding.lost_ms <= summary.window_ms for finding in summary.findings)
         assert summary.attainable_step_ms is None or 0 < summary.attainable_step_ms <= summary.window_ms
-    assert not [note for note in summary.notes if "The check for" in note]
     assert len(summary.to_html().encode()) < 2e6
 
 

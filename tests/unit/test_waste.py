@@ -169,8 +169,9 @@ def test_a_fix_that_launches_less_wins_idle_time_and_one_that_does_not_wins_none
     assert gains(summary)["fp32-matmul"] == 0.2  # The least that is listed.
 
 
+@pytest.mark.provokes("ZeroDivisionError")
 def test_a_rule_that_fails_costs_only_its_own_finding(monkeypatch):
     monkeypatch.setattr(findings, "RULES", [Rule("broken", lambda facts: 1 / 0), *findings.RULES])
     summary = job(product(SGEMM, 20, FP32))
     assert list(gains(summary)) == ["fp32-matmul"] and "broken" not in summary.quiet_findings
-    assert findings.RULE_FAILED.format("broken", "ZeroDivisionError") in summary.notes
+    assert findings.RULE_FAILED.format("broken") in summary.notes

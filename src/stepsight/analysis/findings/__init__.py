@@ -9,6 +9,7 @@ from stepsight.analysis.findings.limits import attainable_ms, limit_to_host_pace
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
 from stepsight.analysis.units import pct
 from stepsight.summary.figures import Finding
+from stepsight.system.messages import attempt_quietly
 
 # The modules of this package that have `RULES`. Findings with equal gains keep this order.
 RULE_MODULES = (
@@ -34,7 +35,7 @@ RULES: list[Rule] = [rule for name in RULE_MODULES for rule in import_module(f"{
 
 QUIET_BELOW_PCT = 2
 _GAIN_IN_HIDDEN_TIME = 0.2  # For ranking alone: the share of time that nobody has looked into that a fix might win.
-RULE_FAILED = "The check for {} failed ({}), so that finding may be missing. Please report this."
+RULE_FAILED = "The check for {} failed, so that finding may be missing. Summarize with STEPSIGHT_DEBUG=1 to see why."
 
 
 def add_findings(facts: Facts) -> None:
@@ -79,11 +80,10 @@ def _run_rules(facts: Facts) -> dict[Rule, Claim | None]:
     """A fault in one rule must not cost the window its summary. That rule is left out, with a note."""
     found = {}
     for rule in RULES:
-        try:
+        with attempt_quietly(f"check for {rule.id}"):
             found[rule] = rule.find(facts)
-        except Exception as error:
-            if (note := RULE_FAILED.format(rule.id, type(error).__name__)) not in facts.summary.notes:
-                facts.summary.notes.append(note)
+        if rule not in found and (note := RULE_FAILED.format(rule.id)) not in facts.summary.notes:
+            facts.summary.notes.append(note)
     return found
 
 
