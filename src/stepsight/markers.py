@@ -82,6 +82,10 @@ def fact(facts: dict[str, str], key: str, kind: Callable[[str], _T]) -> _T | Non
         return None
 
 
+def flag(facts: dict[str, str], key: str) -> bool | None:
+    return {"True": True, "False": False}.get(facts.get(key, ""))
+
+
 def word(text: str | None) -> str | None:
     """Write a text as a fact, which can hold no space. `unquote` reads it."""
     return quote(text, safe=":", errors="replace") if text else None

@@ -4,16 +4,11 @@ import time
 from statistics import median
 
 import torch
-from support import JOBS, PYTHON, STEPSIGHT, run, windows
+from support import JOBS, PYTHON, STEPSIGHT, planted_line, run, windows
 
 from stepsight.capture.line_sampler import LineSampler
 
 PLANTED = JOBS / "planted_gaps.py"
-
-
-def planted(case):
-    lines = enumerate(PLANTED.read_text().splitlines(), 1)
-    return next(f"{PLANTED.name}:{number} in " for number, text in lines if text.endswith(f"# Planted: {case}"))
 
 
 def evidence(folder, id):
@@ -24,12 +19,12 @@ def evidence(folder, id):
 def test_slow_python_a_hold_of_the_gil_and_slow_loaders_are_named():
     done = run(PYTHON, PLANTED, "python", "gil", "missing", "too few", "uneven")
     print(done.stderr)
-    assert evidence("python", "launch-bound")["line"] == planted("python") + "slow_python"
-    assert evidence("gil", "launch-bound")["line"] == planted("gil") + "hold_the_gil"
+    assert evidence("python", "launch-bound")["line"] == planted_line(PLANTED, "python") + "slow_python"
+    assert evidence("gil", "launch-bound")["line"] == planted_line(PLANTED, "gil") + "hold_the_gil"
     assert evidence("gil", "launch-bound")["steps_with_gaps"] == 1
-    assert evidence("missing", "input-stall")["line"] == planted("missing") + "__getitem__"
+    assert evidence("missing", "input-stall")["line"] == planted_line(PLANTED, "missing") + "__getitem__"
     for case in ("python", "gil", "missing"):
-        assert f"Line: {planted(case)}" in done.stderr
+        assert f"Line: {planted_line(PLANTED, case)}" in done.stderr
     for case in ("missing", "too few", "uneven"):
         assert evidence(case, "input-stall")["workers"] == case
 
@@ -37,7 +32,7 @@ def test_slow_python_a_hold_of_the_gil_and_slow_loaders_are_named():
 def test_a_hold_of_the_gil_is_named_under_nsys(nsys):
     done = run(*STEPSIGHT, "run", "--tool", "nsys", "--out-dir", "out", "--", PYTHON, PLANTED, "gil")
     print(done.stderr)
-    assert evidence("out", "launch-bound")["line"] == planted("gil") + "hold_the_gil"
+    assert evidence("out", "launch-bound")["line"] == planted_line(PLANTED, "gil") + "hold_the_gil"
 
 
 def test_the_sampler_finds_a_launch_bound_loop_and_its_cost_is_printed():

@@ -22,11 +22,11 @@ def compute():
 
 
 def slow_python():
-    return sum([number % 7 for _ in range(2) for number in numbers])  # Planted: python
+    return sum([number % 7 for _ in range(2) for number in numbers])  # planted: python
 
 
 def hold_the_gil():
-    ordered = sorted(numbers)  # Planted: gil
+    ordered = sorted(numbers)  # planted: gil
     compute()
     return ordered
 
@@ -39,7 +39,7 @@ class Slow(torch.utils.data.Dataset):
         return STEPS
 
     def __getitem__(self, index):
-        time.sleep(self.seconds(index))  # Planted: missing
+        time.sleep(self.seconds(index))  # planted: missing
         return torch.ones(4)
 
 

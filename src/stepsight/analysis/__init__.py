@@ -73,8 +73,10 @@ def analyse_with_scope(
 def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
     """Add what follows from the figures. Call it last: ncu's counters can change what is known of a kernel."""
     add_unprofiled(summary)
-    job = job_of(capture, scope)
-    work = add_model_figures(summary, capture, scope, job.recorded)
+    own = capture.ranges[capture.ranges["own"] & capture.ranges["process"].isin(scope.host)]
+    marks = list(own.sort_values("start", kind="stable")["name"].unique())
+    job = job_of(capture, scope, marks)
+    work = add_model_figures(summary, capture, scope, marks, job.recorded)
     devices = _devices(scope.counted) or _devices(capture)
     parts = {device: cut_window(capture, scope.window, device, summary.kernel_rows) for device in devices}
     pauses = find_pauses(capture, scope)

@@ -2,25 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 
-from stepsight import markers
 from stepsight.readers.tables import BLOCK, GRID
 
 _SAME_KERNEL = ["process", "name", *GRID, *BLOCK]
-
-
-class Detail(NamedTuple):
-    """The part of a window that follows its timed steps."""
-
-    ranges: pd.DataFrame  # The times in which operators were recorded, as RANGES.
-
-
-def find_detail(marks: pd.DataFrame) -> Detail:
-    return Detail(marks[marks["name"] == markers.DETAIL])
 
 
 def twins(timed: pd.DataFrame, in_detail: pd.DataFrame, steps: pd.DataFrame) -> pd.Series[int]:

@@ -72,11 +72,10 @@ class Job:
         return self.is_serving or self.trains is False
 
 
-def job_of(capture: Capture, scope: Scope) -> Job:
-    own = capture.ranges[capture.ranges["own"] & capture.ranges["process"].isin(scope.host)]
-    marks = own.sort_values("start", kind="stable")["name"].unique()
+def job_of(capture: Capture, scope: Scope, marks: list[str]) -> Job:
+    """`marks` are the names that stepsight wrote, in order."""
     facts = markers.window_facts(next((mark for mark in marks if mark.partition(" ")[0] == markers.JOB), ""))
-    is_compiled = _flag(facts, "compiled")
+    is_compiled = markers.flag(facts, "compiled")
     if is_compiled is None and rows_named(scope.counted.kernels, lambda name: name.startswith(_INDUCTOR_KERNELS)).any():
         is_compiled = True
     generator, vocabulary = _one_of(Generator, facts, "generator"), markers.fact(facts, "vocabulary", int)
@@ -85,9 +84,9 @@ def job_of(capture: Capture, scope: Scope) -> Job:
     return Job(
         recorded=facts,
         framework="serving" if scope.calls is not None else _one_of(Framework, facts, "framework"),
-        trains=_flag(facts, "trains"),
+        trains=markers.flag(facts, "trains"),
         precision=_one_of(Precision, facts, "precision"),
-        accumulates=_flag(facts, "accumulates"),
+        accumulates=markers.flag(facts, "accumulates"),
         clipping=_one_of(Clipping, facts, "clipping"),
         entry=_one_of(Entry, facts, "entry"),
         entry_class=_name(facts, "entry_class"),
@@ -98,12 +97,12 @@ def job_of(capture: Capture, scope: Scope) -> Job:
         vocabulary=vocabulary,
         transformers_model=_transformers_model(facts),
         optimizer=_name(facts, "optimizer"),
-        optimizer_is_torchs=_flag(facts, "optimizer_is_torchs"),
-        optimizer_is_fused=_flag(facts, "optimizer_is_fused"),
-        optimizer_can_fuse=_flag(facts, "optimizer_can_fuse"),
-        trainer_made_optimizer=_flag(facts, "trainer_made_optimizer"),
+        optimizer_is_torchs=markers.flag(facts, "optimizer_is_torchs"),
+        optimizer_is_fused=markers.flag(facts, "optimizer_is_fused"),
+        optimizer_can_fuse=markers.flag(facts, "optimizer_can_fuse"),
+        trainer_made_optimizer=markers.flag(facts, "trainer_made_optimizer"),
         checkpointing_option=_one_of(CheckpointingOption, facts, "checkpointing_option"),
-        filters_nan_losses=_flag(facts, "filters_nan_losses"),
+        filters_nan_losses=markers.flag(facts, "filters_nan_losses"),
     )
 
 
@@ -114,14 +113,10 @@ def _transformers_model(facts: dict[str, str]) -> TransformersModel | None:
         kind=kind,
         path=unquote(facts.get("transformers_path", "")),
         attention=_name(facts, "attention"),
-        has_sdpa=bool(_flag(facts, "has_sdpa")),
-        has_static_cache=bool(_flag(facts, "has_static_cache")),
-        is_checkpointed=bool(_flag(facts, "checkpointed")),
+        has_sdpa=bool(markers.flag(facts, "has_sdpa")),
+        has_static_cache=bool(markers.flag(facts, "has_static_cache")),
+        is_checkpointed=bool(markers.flag(facts, "checkpointed")),
     )
-
-
-def _flag(facts: dict[str, str], key: str) -> bool | None:
-    return {"True": True, "False": False}.get(facts.get(key, ""))
 
 
 def _name(facts: dict[str, str], key: str) -> str | None:

@@ -32,19 +32,16 @@ class Loader:
 
 
 def loader_of(job: Job) -> Loader:
-    def flag(key: str) -> bool | None:
-        return {"True": True, "False": False}.get(job.recorded.get(key, ""))
-
     def count(key: str) -> int | None:
         text = job.recorded.get(key, "")
         return markers.fact(job.recorded, key, int) if text.isdecimal() and len(text) < 10 else None
 
     return Loader(
         workers=count("num_workers"),
-        pin_memory=flag("pin_memory"),
-        persistent_workers=flag("persistent_workers"),
+        pin_memory=markers.flag(job.recorded, "pin_memory"),
+        persistent_workers=markers.flag(job.recorded, "persistent_workers"),
         prefetch_factor=count("prefetch_factor"),
-        is_iterable=flag("iterable_dataset"),
-        shards_itself=flag("shards_itself"),
+        is_iterable=markers.flag(job.recorded, "iterable_dataset"),
+        shards_itself=markers.flag(job.recorded, "shards_itself"),
         cores=count("cores"),
     )

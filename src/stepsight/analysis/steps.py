@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from stepsight import markers
 from stepsight.analysis.calls import Calls, find_calls
-from stepsight.analysis.detail import Detail, find_detail
 from stepsight.analysis.intervals import Intervals, contains, covering, intersect, length, union
 from stepsight.analysis.step_figures import step_figures
 from stepsight.analysis.units import ms
@@ -32,7 +31,7 @@ class Scope:
     steps: Steps
     calls: Calls | None = None  # A server's. Its counted work then has the columns `call` and `share`.
     step_ranges: pd.DataFrame | None = None  # The counted steps in order, as RANGES. None for calls, or with no steps.
-    detail: Detail | None = None  # Only with steps.
+    detail: pd.DataFrame | None = None  # The times in which operators were recorded, as RANGES. Only with steps.
     # With steps, each process's side of the window: its first step to its last, less pauses and waits for backlog.
     host_window: dict[int, Intervals] = field(default_factory=dict)
 
@@ -70,7 +69,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
 
     host = _by_process(steps)
     kernels, copies, memsets, graphs = (rows[launched_in(rows, host)] for rows in capture.work)
-    detail = find_detail(marks)
+    detail = marks[marks["name"] == markers.DETAIL]
     counted = replace(capture, kernels=kernels, copies=copies, memsets=memsets, graphs=graphs)
     if outside := int((~capture.kernels["process"].isin(host)).sum()):
         notes.append(f"{outside} kernels of processes outside these steps are left out; --whole counts them.")

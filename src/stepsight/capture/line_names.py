@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from stepsight import markers
 
+STEPSIGHT_FILES = str(Path(__file__).parents[1]) + os.sep  # How the path of each begins.
+
 # A file is in an installed package, which goes by its name, or else it is one of these.
 _OWN, _HIDDEN = "<own>", "<hidden>"
 _INSTALLED = re.compile(r".*-packages[/\\]([^/\\.]+)")
 _HIDDEN_PACKAGES = ("torch", "stepsight")
 _HIDDEN_FILES = (
     sysconfig.get_path("stdlib") + os.sep,
-    str(Path(__file__).parents[1]) + os.sep,
+    STEPSIGHT_FILES,
     "<frozen",
     "<eval_with",
 )

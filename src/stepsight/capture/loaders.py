@@ -11,7 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from stepsight.capture import device
-from stepsight.system.classes import is_a
+from stepsight.system.classes import is_a, with_subclasses
 from stepsight.system.cores import cores_per_rank
 
 _MODULE = "torch.utils.data.dataloader"
@@ -42,7 +42,7 @@ def _being_iterated() -> list[Any]:
     if (module := sys.modules.get(_MODULE)) is None:
         return []
     iterator_kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, Iterator)]
-    loader_kinds = _with_subclasses(module.DataLoader)
+    loader_kinds = with_subclasses(module.DataLoader)
     found = gc.get_referrers(*iterator_kinds, *loader_kinds)  # An object refers to its class.
     in_use = {id(part) for each in found if type(each) in iterator_kinds for part in vars(each).values()}
     loaders = [each for each in found if type(each) in loader_kinds]
@@ -52,11 +52,6 @@ def _being_iterated() -> list[Any]:
         for loader, own in zip(loaders, samplers, strict=True)
         if any(sampler is not None and id(sampler) in in_use for sampler in own)
     ]
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    subclasses: list[type] = kind.__subclasses__()
-    return [kind, *(each for subclass in subclasses for each in _with_subclasses(subclass))]
 
 
 def _facts_of(loader: Any) -> dict[str, object]:

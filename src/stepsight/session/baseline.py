@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from stepsight import markers
 from stepsight.capture import device
 
 _KEPT_STEPS = 1000
@@ -80,7 +81,7 @@ class Baseline:
     @property
     def fetch_facts(self) -> dict[str, object]:
         """How long the steps that were just timed spent in the phase `data`. Read it before `update`."""
-        return {"fetch_ms": ",".join(f"{ms:.3f}" for ms in self._fetches_ms)} if any(self._fetches_ms) else {}
+        return {"fetch_ms": markers.listed(self._fetches_ms)} if any(self._fetches_ms) else {}
 
     @property
     def step_ms(self) -> float | None:

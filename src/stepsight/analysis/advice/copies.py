@@ -51,13 +51,13 @@ NO_REUSE = " Don't write to a pinned tensor again while its copy may be running.
 
 
 def pin_inputs(job: Job) -> str:
-    if loader_of(job).pin_memory and job.framework != "transformers":
+    if job.framework == "transformers":
+        return with_code("Have the Trainer pin its batches, and copy them with `non_blocking`.", TRANSFORMERS)
+    if loader_of(job).pin_memory:
         return (
             "The loader pins its batches already, so these tensors are made after it, or are in a class that it can't "
             "look into. Make them in the dataset or `collate_fn`, and give a batch's class a `pin_memory()` method."
         )
-    if job.framework == "transformers":
-        return with_code("Have the Trainer pin its batches, and copy them with `non_blocking`.", TRANSFORMERS)
     if job.is_serving:
         prose = "Copy inputs from pinned memory with `non_blocking=True`. Pinning is itself a copy, so better still, "
         return with_code(prose + _FEWER_BYTES, PIN_AND_SEND)

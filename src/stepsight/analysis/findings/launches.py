@@ -27,10 +27,10 @@ _FIND_HOST_CODE = (
 
 def launch_bound(facts: Facts) -> Claim | None:
     counted, losses = facts.counted, facts.losses
-    if counted is None or losses is None or not (starved_ns := sum(map(length, losses.gaps.values()))):
+    if counted is None or losses is None or not any(map(length, losses.gaps.values())):
         return None
     long = {process: long_gaps(gaps) for process, gaps in losses.gaps.items()}
-    in_long = sum(map(length, long.values())) / starved_ns
+    in_long = losses.share_in_long_gaps
     lines = idle_lines(facts)
     # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)

@@ -68,8 +68,8 @@ def waiting_line(facts: Facts) -> str | None:
     if capture is None or scope is None:
         return None
     scopes = [scope]
-    if scope.detail is not None and len(scope.detail.ranges):
-        scopes.append(replace(scope, window=covering(scope.detail.ranges), step_ranges=None, host_window={}))
+    if scope.detail is not None and len(scope.detail):
+        scopes.append(replace(scope, window=covering(scope.detail), step_ranges=None, host_window={}))
     spans = {}
     for process in scope.host:
         waits = pd.concat([waits_of(capture, each, process) for each in scopes])

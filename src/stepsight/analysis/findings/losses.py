@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from stepsight.analysis.findings.host_time import host_span, input_time, waits_o
 from stepsight.analysis.findings.pauses import ALLOCATING, KINDS, Pauses
 from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract, union
 from stepsight.analysis.kernel_names import is_communication
-from stepsight.analysis.queue import LAUNCH_NS
+from stepsight.analysis.queue import LAUNCH_NS, long_gaps
 from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
@@ -50,6 +50,12 @@ class Losses:
     waits: pd.DataFrame
     processes: int
     gaps: dict[int, Intervals]  # The starved time, by process.
+
+    @cached_property
+    def share_in_long_gaps(self) -> float:
+        """Of the starved time."""
+        gaps = self.gaps.values()
+        return sum(length(long_gaps(each)) for each in gaps) / max(sum(map(length, gaps)), 1)
 
 
 def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[int, Parts], pauses: Pauses) -> Losses:

@@ -9,9 +9,7 @@ import numpy as np
 import pandas as pd
 
 from stepsight.analysis.findings.losses import Losses
-from stepsight.analysis.intervals import length
 from stepsight.analysis.model.workload import Workload
-from stepsight.analysis.queue import long_gaps
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def gain_of(saving: Saving, work: Workload, losses: Losses | None) -> Gain:
     """The CPU's time is taken to be in proportion to the kernels that it launches."""
     if losses is None:
         return Gain(kernel_ms=saving.ms.sum(), idle_ms=0, most_ms=math.inf)
-    in_host_code = losses.launch_ms * _share_in_long_gaps(losses)
+    in_host_code = losses.launch_ms * losses.share_in_long_gaps  # Launching less doesn't shorten the job's own Python.
     launching_ms = max(losses.unprofiled_ms - losses.slack_ms - losses.input_ms - in_host_code, 0)
     removed = saving.launches.sum() / max(work.rows["launches"].sum(), 1)
     return Gain(
@@ -56,9 +54,3 @@ def gain_of(saving: Saving, work: Workload, losses: Losses | None) -> Gain:
         idle_ms=max(losses.launch_ms - in_host_code - losses.doubtful_ms, 0) * removed,
         most_ms=losses.slack_ms + launching_ms * removed,
     )
-
-
-def _share_in_long_gaps(losses: Losses) -> float:
-    """Such gaps are the job's own Python, which launching less doesn't shorten."""
-    gaps = losses.gaps.values()
-    return sum(length(long_gaps(each)) for each in gaps) / max(sum(map(length, gaps)), 1)

@@ -10,6 +10,7 @@ from stepsight import markers
 from stepsight.analysis.advice import pauses as advice
 from stepsight.analysis.findings.pause_marks import Mark, marks_of
 from stepsight.analysis.findings.rule import Claim, Facts, Rule
+from stepsight.analysis.model.categories import MATRIX
 from stepsight.summary import Summary
 
 # NVML's reasons for a clock, as bits.
@@ -23,7 +24,6 @@ _CAUSES = {
     "power_limit": "its power limit is {limit_w:.0f} W, where the default is {default_limit_w:.0f} W",
     "clock_limit": "its clock has been set low",
 }
-_COMPUTE_CATEGORIES = ("matmul", "convolution", "attention")
 
 
 class _Held(NamedTuple):
@@ -83,8 +83,8 @@ def _held(mark: Mark, reasons: int, mhz: float, watts: float) -> _Held | None:
 
 def _compute_bound_ms(summary: Summary) -> float:
     """The time in products, convolutions and attention, less that of those which are known to wait for memory."""
-    in_categories = sum(summary.categories[name].ms for name in _COMPUTE_CATEGORIES if name in summary.categories)
-    waiting = sum(row.ms for row in summary.operators if row.category in _COMPUTE_CATEGORIES and row.bound == "memory")
+    in_categories = sum(summary.categories[name].ms for name in MATRIX if name in summary.categories)
+    waiting = sum(row.ms for row in summary.operators if row.category in MATRIX and row.bound == "memory")
     return max(in_categories - waiting, 0)
 
 

@@ -22,10 +22,10 @@ from stepsight.system.gpu_peaks import Peaks
 _MOSTLY_PCT = 95
 
 
-def add_model_figures(summary: Summary, capture: Capture, scope: Scope, facts: dict[str, str]) -> Workload | None:
+def add_model_figures(
+    summary: Summary, capture: Capture, scope: Scope, marks: list[str], facts: dict[str, str]
+) -> Workload | None:
     """Call it once the summary has its kernels and its unprofiled step. The findings read what it returns."""
-    own = capture.ranges[capture.ranges["own"] & capture.ranges["process"].isin(scope.host)]
-    marks = list(own.sort_values("start", kind="stable")["name"].unique())
     calls, peaks, notes = OperatorCalls(capture), gpu_peaks(summary, facts), list[str]()
     if summary.gpu.kernel_ms is None:
         work = cpu_work(calls, scope)

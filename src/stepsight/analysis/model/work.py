@@ -88,7 +88,7 @@ def in_passes(work: pd.DataFrame) -> pd.Series[bool]:
 def _in_detail(rows: pd.DataFrame, scope: Scope) -> NDArray[np.bool_]:
     if scope.detail is None:
         return np.zeros(len(rows), dtype=bool)
-    ranges = scope.detail.ranges
+    ranges = scope.detail
     return launched_in(rows, {process: covering(ranges[ranges["process"] == process]) for process in scope.host})
 
 
@@ -131,7 +131,7 @@ def _with_labels(calls: OperatorCalls, rows: pd.DataFrame, positions: Positions)
     amounts = np.array([*known, (np.nan, np.nan)], dtype=float)[look_up(calls.rows["operator"].to_numpy(), owners)]
     work["is_matrix"], work["lacks_flops"] = is_matrix, is_matrix & np.isnan(amounts[:, 0])
     work["flops"], work["elements"] = np.nan_to_num(np.where(is_main[:, None], amounts, 0)).T
-    work["recomputed"] = work["flops"].where(work["is_recomputed"] & is_matrix, 0)
+    work["recomputed"] = work["flops"].where(work["is_recomputed"], 0)
     return work.astype(dict.fromkeys(_AMOUNTS, float))
 
 

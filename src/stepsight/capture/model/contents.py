@@ -7,14 +7,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stepsight.system.classes import with_subclasses
+
 
 def find_optimizers() -> list[Any]:
     """All that the process has. A hook on their steps would be traced into a compiled step, so the heap is searched."""
     base = sys.modules["torch"].optim.Optimizer
-    kinds = [base]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), base)]
+    return [each for each in gc.get_referrers(*with_subclasses(base)) if issubclass(type(each), base)]
 
 
 def parameter_bytes(models: list[Any], optimizers: list[Any], device: Any) -> int:

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 from stepsight import markers
-from stepsight.capture.line_names import job_line
+from stepsight.capture.line_names import STEPSIGHT_FILES, job_line
 from stepsight.capture.pauses.signals import SignalRescue
 
 MAX_COLLECTIONS = 5000
 _OLDEST_GENERATION = 2
 _LONG_NS = 1_000_000
-_OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 
 
 class _Origin(NamedTuple):
@@ -88,6 +85,6 @@ def _origin(frame: FrameType | None, generation: int) -> _Origin | None:
     calls_collect = frame is not None and "collect" in frame.f_code.co_names
     if not was_due or (calls_collect and generation == _OLDEST_GENERATION):
         return _Origin(is_explicit=True, generation=generation)
-    if frame is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
+    if frame is not None and frame.f_code.co_filename.startswith(STEPSIGHT_FILES):
         return None
     return _Origin(is_explicit=False, generation=generation)

@@ -11,10 +11,10 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepsight import markers
+from stepsight.capture.line_names import STEPSIGHT_FILES
 from stepsight.system import versions
 
 _TESTED_TORCH = ([2, 11], [2, 12], [2, 13])
@@ -23,7 +23,6 @@ _MOST_CHARACTERS = 140
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # Dynamo's name for the code after a break.
 _LIMIT_REACHED = re.compile(r".*recompile[ _]limit")
 _MODULE_PARTS = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
-_OWN_FILES = str(Path(__file__).parents[2]) + os.sep
 
 
 class BaselineSteps(NamedTuple):
@@ -73,7 +72,7 @@ def _graph_breaks(records: list[Any]) -> Iterator[str]:
     reasons = {}
     for record in records:
         frames = [frame for frame in reversed(record.user_stack) if not frame.filename.startswith(torch_files)]
-        if frames and not frames[0].filename.startswith(_OWN_FILES):
+        if frames and not frames[0].filename.startswith(STEPSIGHT_FILES):
             frame = next((each for each in frames if "-packages" not in each.filename), frames[0])
             reasons[_place(frame.filename, frame.lineno, frame.name)] = _without_private_text(record.reason)
     for line, reason in list(reasons.items())[:_MOST_BREAKS]:
