@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stepsight import markers
 
-STEPSIGHT_FILES = str(Path(__file__).parents[1]) + os.sep  # How the path of each begins.
+PACKAGE_FILES = str(Path(__file__).parents[1]) + os.sep  # How the path of each begins.
 
 # A file is in an installed package, which goes by its name, or else it is one of these.
 _OWN, _HIDDEN = "<own>", "<hidden>"
@@ -20,7 +20,7 @@ _INSTALLED = re.compile(r".*-packages[/\\]([^/\\.]+)")
 _HIDDEN_PACKAGES = ("torch", "stepsight")
 _HIDDEN_FILES = (
     sysconfig.get_path("stdlib") + os.sep,
-    STEPSIGHT_FILES,
+    PACKAGE_FILES,
     "<frozen",
     "<eval_with",
 )

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from stepsight import markers
-from stepsight.capture.line_names import STEPSIGHT_FILES, job_line
+from stepsight.capture.line_names import PACKAGE_FILES, job_line
 from stepsight.capture.pauses.signals import SignalRescue
 
 MAX_COLLECTIONS = 5000
@@ -85,6 +85,6 @@ def _origin(frame: FrameType | None, generation: int) -> _Origin | None:
     calls_collect = frame is not None and "collect" in frame.f_code.co_names
     if not was_due or (calls_collect and generation == _OLDEST_GENERATION):
         return _Origin(is_explicit=True, generation=generation)
-    if frame is not None and frame.f_code.co_filename.startswith(STEPSIGHT_FILES):
+    if frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FILES):
         return None
     return _Origin(is_explicit=False, generation=generation)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stepsight import markers
-from stepsight.capture.line_names import STEPSIGHT_FILES
+from stepsight.capture.line_names import PACKAGE_FILES
 from stepsight.system import versions
 
 _TESTED_TORCH = ([2, 11], [2, 12], [2, 13])
@@ -72,7 +72,7 @@ def _graph_breaks(records: list[Any]) -> Iterator[str]:
     reasons = {}
     for record in records:
         frames = [frame for frame in reversed(record.user_stack) if not frame.filename.startswith(torch_files)]
-        if frames and not frames[0].filename.startswith(STEPSIGHT_FILES):
+        if frames and not frames[0].filename.startswith(PACKAGE_FILES):
             frame = next((each for each in frames if "-packages" not in each.filename), frames[0])
             reasons[_place(frame.filename, frame.lineno, frame.name)] = _without_private_text(record.reason)
     for line, reason in list(reasons.items())[:_MOST_BREAKS]:
