@@ -82,7 +82,7 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         """A validation inside `fit` is no step, so the driver leaves its batches out."""
-        if self._driver is not None and self._driver.marking:
+        if self._driver is not None:
             self._driver.count_batch(batch)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start

@@ -96,8 +96,7 @@ class TrainerSteps:
     @contextmanager
     def _micro_batch(self, /, model: Any = None, inputs: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
         self._ran = True
-        if self.driver.marking:
-            self.driver.count_batch(inputs)
+        self.driver.count_batch(inputs)
         with self._phase("forward"):
             yield
         with self.driver.attempt(_FOLLOW):

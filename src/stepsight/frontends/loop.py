@@ -108,8 +108,7 @@ class Profiler:
                 if fetched == expected:
                     driver.begin_step()
                 driver.set_phase(None)
-                if driver.marking:
-                    driver.count_batch(batch)
+                driver.count_batch(batch)
                 self._body_began = began = time.perf_counter()
                 yield batch
                 del batch  # Or two batches would be in memory during the next fetch.

@@ -186,7 +186,7 @@ class StepDriver:
 
     @_guarded
     def count_batch(self, batch: object) -> None:
-        """Note the size of one of this step's batches. A front end need call it only while `marking`."""
+        """Note the size of one of this step's batches. Front ends call it in every step, marked or not."""
         if self.ranges.in_step and (window := self._windows.window) is not None:
             with attempt_quietly("count a batch"):  # An odd batch must not cost the window.
                 window.model.batches.add_batch(batch)
