@@ -14,6 +14,7 @@ from stepsight.capture.torch import cupti
 from stepsight.config.launch import Launch
 from stepsight.config.settings import DEFAULT_OUT_DIR, Settings
 from stepsight.live.monitor import Monitor
+from stepsight.report.run import closing_text
 from stepsight.report.summary import Summary
 from stepsight.session.results import Results, show
 from stepsight.session.schedule import Schedule
@@ -22,6 +23,7 @@ from stepsight.session.sigterm.server import ServerSigtermGuard
 from stepsight.session.triggers import Triggers
 from stepsight.session.window import Window
 from stepsight.summary import window_files
+from stepsight.summary.run import Run
 from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import Warner, say
 from stepsight.trackers import Trackers
@@ -155,6 +157,10 @@ class Session:
         if delivered:
             release_freed_memory()  # Since the window, the job's small allocations have spread over what it freed.
         return delivered
+
+    def publish_run(self, run: Run) -> None:
+        """Called once at a run's end, on rank zero, after its last window and before the trackers are flushed."""
+        say(closing_text(run))
 
     def release_sigterm_if_idle(self) -> None:
         if self.window is None and not self.results.pending:

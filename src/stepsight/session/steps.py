@@ -15,6 +15,8 @@ from typing import Any, Concatenate, ParamSpec
 from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.config.settings import Settings
+from stepsight.live.run.clock import RunClock
+from stepsight.live.run.ledger import Event
 from stepsight.report.summary import Summary
 from stepsight.session.ending import end_job
 from stepsight.session.ranks import find_ranks
@@ -59,7 +61,8 @@ class StepDriver:
     call it, except for `arm`. No failure of stepsight's gets past it.
 
     Attributes:
-        marking: Whether a tool records this step's ranges. If none does, a front end need not report phases.
+        marking: Whether a tool records this step's ranges. If none does, a front end need report only `data`.
+        run_clock: Keeps the books of the whole run.
     """
 
     def __init__(
@@ -84,7 +87,7 @@ class StepDriver:
         if settings.stop_after_window and settings.skip is None:
             # Every rank has to know where the job ends, and only rank zero sees a trigger.
             settings = replace(settings, skip=Settings.skip)
-        self._settings, self._rank, self._world_size = settings, rank, world_size
+        self._settings, self._rank, self._world_size, self._stage = settings, rank, world_size, stage
         self._windows = StepWindows(stage, torch_reserved, model, setup or {}, self.attempt)
         self._new_session = functools.partial(
             Session, settings, self, summaries=summaries, warner=Warner(), loggers=loggers, key_prefix=key_prefix
@@ -96,6 +99,7 @@ class StepDriver:
         _drivers.add(self)
 
     def _reset_process_state(self) -> None:
+        self.run_clock = RunClock(self._stage, self.position)
         self.session = self._new_session()
         self._windows.use(self.session)
         self.ranges = StepRanges()
@@ -149,6 +153,7 @@ class StepDriver:
             return False
         self._next_number, self._position = number, (number, global_step)
         self.ranges.in_step = self._in_idle_step = True
+        self.run_clock.note(Event.STEP, number)
         return True
 
     @_guarded
@@ -163,13 +168,24 @@ class StepDriver:
         self._end_job_if_done()
         self._windows.follow_schedule(*self._position)
         self.marking = self._tool_listens or Window.active is not None
+        self.run_clock.note(Event.STEP if Window.active is None else Event.PROFILED_STEP, number)
         self.ranges.begin_step(number, marked=self.marking)
         watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
         busy = self.marking or self.session.results.pending or watches_each_step
         self._idle_steps = range(0) if busy else self._windows.unscheduled
 
-    @_guarded
     def set_phase(self, name: str | None) -> None:
+        """Report `data` in every step, and the other phases at least while `marking`."""
+        step = self.ranges
+        if step.in_step and (name == "data") != (step.phase == "data"):
+            self.run_clock.note(Event.FETCH if name == "data" else Event.FETCHED)
+        if self._in_idle_step:
+            step.phase = name
+        else:
+            self._set_phase(name)
+
+    @_guarded
+    def _set_phase(self, name: str | None) -> None:
         self.ranges.set_phase(name)
         if self._windows.baseline.is_timing:
             self._windows.baseline.set_phase(name)
@@ -178,6 +194,20 @@ class StepDriver:
     def times_fetches(self) -> bool:
         """Whether the phase `data` is wanted in this step, even if it is not `marking`."""
         return self._windows.baseline.is_timing
+
+    def begin_validation(self) -> None:
+        """This and the next three only keep the run's books. They may be repeated or unmatched, in a step or not."""
+        self.run_clock.note(Event.VALIDATION)
+
+    def end_validation(self) -> None:
+        """The next step's start ends a validation too."""
+        self.run_clock.note(Event.VALIDATED)
+
+    def begin_checkpoint(self) -> None:
+        self.run_clock.note(Event.CHECKPOINT)
+
+    def end_checkpoint(self) -> None:
+        self.run_clock.note(Event.CHECKPOINTED)
 
     @_guarded
     def use_loader(self, batches: object) -> None:
@@ -195,6 +225,7 @@ class StepDriver:
         if not self._in_idle_step:
             self._end_step()
             return
+        self.run_clock.note(Event.STEP_DONE)
         self.ranges.in_step = self._in_idle_step = False
         self.ranges.phase = None
         self._next_number += 1
@@ -207,13 +238,16 @@ class StepDriver:
         window, number = self._windows.window, self._next_number
         if window is None:
             self._next_number += 1
+            self.run_clock.note(Event.STEP_DONE)
             if (seconds := self._windows.baseline.end_step()) is not None:
                 self.session.triggers.add_step_time("steps", seconds)
             self.ranges.end_step()
         elif window.lost_its_step:
+            self.run_clock.note(Event.STEP_DONE)
             self._abandon_step(ran=True)
         else:
             self._next_number += 1
+            self.run_clock.note(Event.STEP_DONE)
             if number == window.steps[-1] and not window.backend.sees_gpu:
                 device.synchronize()  # Inside the step, or the CPU's clock would miss the end of the GPU's work.
             self.ranges.end_step()
@@ -232,6 +266,7 @@ class StepDriver:
     @_guarded
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
+        self.run_clock.note(Event.PAUSE)
         self._windows.baseline.pause()
         window = self._windows.window
         if window is None or self.ranges.in_step:
@@ -332,6 +367,7 @@ class StepDriver:
         if not self.ranges.in_step:
             return
         self._in_idle_step = False
+        self.run_clock.note(Event.STEP_CUT if ran else Event.NO_STEP)
         if ran:
             self._next_number += 1
         if (window := self._windows.window) is not None:

@@ -23,6 +23,10 @@ def as_time(ms: float | None) -> str:
     return as_ms(ms) if ms is None or ms >= 1 else f"{ms * 1000:.1f} µs"
 
 
+def as_duration(seconds: float) -> str:
+    return _in_largest_unit(seconds * 1e3, {"h": 3_600_000, "min": 60_000, "s": 1000}, otherwise="{:.0f} ms")
+
+
 def as_pct(value: float | None) -> str:
     return NOT_MEASURED if value is None else f"{value:.1f}%"
 
