@@ -1,4 +1,7 @@
-"""Lightning's `callbacks_factory` entry point. Every Trainer calls it, so outside `stepsight run` it does nothing."""
+"""What gets stepsight into an unchanged job. Outside `stepsight run`, all of it does nothing.
+
+Lightning calls `callbacks`, as an entry point. The launcher's `sitecustomize` calls the others.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,28 @@ from stepsight.system.messages import Warner
 from stepsight.system.switches import disabled
 
 
+def _is_wanted() -> bool:
+    return LAUNCH_VARIABLE in os.environ and not disabled()
+
+
+def add_to_torch() -> None:
+    """Called once the job has imported torch."""
+    if _is_wanted():
+        with Warner().attempt("look for the job's steps"):
+            from stepsight.frontends import auto
+
+            auto.start()
+
+
+def add_to_transformers() -> None:
+    """Called once the job has imported `transformers.trainer`."""
+    if _is_wanted():
+        with Warner().attempt("add the transformers callback"):
+            pass
+
+
 def callbacks() -> list[Any]:
-    if LAUNCH_VARIABLE in os.environ and not disabled():
+    if _is_wanted():
         with Warner().attempt("add the Lightning callback"):
             from stepsight.frontends.lightning.trial import silence_loggers
             from stepsight.lightning import LauncherCallback

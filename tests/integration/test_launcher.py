@@ -26,6 +26,7 @@ from support import (
 )
 
 import stepsight
+from stepsight.launcher.job import HOOK_FOLDER
 from stepsight.system.processes import send, with_argument
 
 RUN = (*STEPSIGHT, "run")
@@ -183,6 +184,7 @@ def test_the_job_gets_its_whole_environment_unchanged(nsys):
     )
     assert "libm.so.6" in seen.pop("LD_PRELOAD").split(":")
     wanted = {name: value for name, value in {**os.environ, **own}.items() if name != "LD_PRELOAD"}
+    wanted["PYTHONPATH"] = f"{HOOK_FOLDER}:{wanted['PYTHONPATH']}"
     assert {name: seen.get(name) for name in wanted} == wanted
 
 

@@ -7,13 +7,16 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from stepsight.system.forks import is_forked
 
 LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # Holds a `Launch`, as JSON.
+REPLIES_VARIABLE = "STEPSIGHT_REPLIES"  # The folder for replies, for a Python that has loaded nothing to read JSON.
+
+Stage = Literal["python", "torch", "optimizer", "step"]
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ class Launch:
         return launch
 
     def to_environment(self) -> dict[str, str]:
-        return {LAUNCH_VARIABLE: json.dumps(asdict(self))}  # Unlike msgspec, json takes paths that aren't UTF-8.
+        variables = {LAUNCH_VARIABLE: json.dumps(asdict(self))}  # Unlike msgspec, json takes paths that aren't UTF-8.
+        return variables if self.folder is None else variables | {REPLIES_VARIABLE: self.folder}
 
     @property
     def replies(self) -> Replies:
@@ -75,6 +79,10 @@ class Replies:
 
     def __init__(self, folder: str | None) -> None:
         self._folder = None if folder is None else Path(folder)
+
+    def reached(self, stage: Stage) -> None:
+        """Say how far the job has come towards its first step, so that the launcher can say why it sees none."""
+        self._send(f"reached-{stage}")
 
     def expect_no_window(self) -> None:
         """Say that the launcher's tool will get no window from this process, and that this is no fault."""

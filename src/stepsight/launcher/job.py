@@ -22,6 +22,7 @@ NO_WINDOW = (
     "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
     "--skip, and stepsight installed in its own Python environment."
 )
+HOOK_FOLDER = str(Path(__file__).with_name("hook"))  # Holds the sitecustomize.py that gets stepsight into the job.
 _ORPHAN_WAIT_S = 10  # For the tools to end by themselves, once the launcher has been killed.
 
 
@@ -77,12 +78,11 @@ class Job:
 
     def repeated(self) -> Job:
         """The job as it runs a second time: with no tracker run of its own."""
-        folders = (str(Path(__file__).with_name("repeat")), os.environ.get("PYTHONPATH"))
-        variables = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
-        return replace(self, variables=variables).with_launch(repeat=True).with_flags(trackers=[])
+        return replace(self, variables={"WANDB_MODE": "disabled"}).with_launch(repeat=True).with_flags(trackers=[])
 
     def environment(self) -> dict[str, str]:
         own = {name: value for name, value in os.environ.items() if name != WATCHED}
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, (HOOK_FOLDER, own.get("PYTHONPATH"))))
         return own | self.variables | self.launch.to_environment()
 
     def shares_this_python(self) -> bool:
