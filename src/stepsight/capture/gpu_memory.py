@@ -18,6 +18,13 @@ def allocated_bytes(gpu: int | None) -> int:
     return 0 if gpu is None else int(_statistics(gpu)["allocated_bytes"]["all"]["current"])
 
 
+def peak_bytes(gpus: list[int]) -> int:
+    """On the fullest of these GPUs. Any thread may ask, since it makes no CUDA call."""
+    with suppress(RuntimeError):  # An allocator that the job has plugged in keeps no statistics.
+        return max((int(_statistics(gpu)["allocated_bytes"]["all"]["peak"]) for gpu in gpus), default=0)
+    return 0
+
+
 def retries() -> int:
     """How often the allocator has found no room, emptied its cache, and tried again."""
     return 0 if (gpu := main_gpu()) is None else int(_statistics(gpu)["num_alloc_retries"])

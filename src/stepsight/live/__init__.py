@@ -1,1 +1,1 @@
-"""Live counters for the whole run: read from NVML or DCGM, saved as CSV, and served to Prometheus."""
+"""Readings of the whole run: step times, and counters from NVML or DCGM, saved as CSV and served to Prometheus."""

@@ -1,4 +1,4 @@
-"""The Prometheus endpoint: the live counters, and the latest window's figures."""
+"""The Prometheus endpoint: the latest reading, and the latest window's figures."""
 
 from __future__ import annotations
 
@@ -32,6 +32,15 @@ _LIVE = (
     ("pcie_tx_bytes_per_second", 1e9, "PCIe traffic from the GPU."),
     ("tensor_estimated_flops", 1e12, "An estimate of 16-bit tensor operations a second, from activity and clock."),
 )
+# By the field of `StepFigures`.
+_STEPS = {
+    "step_ms": ("step_seconds", 1e-3, "The mean time of an unprofiled step."),
+    "samples_per_s": ("samples_per_second", 1, "This rank's samples a second."),
+    "tokens_per_s": ("tokens_per_second", 1, "This rank's tokens a second."),
+    "mfu_pct": ("mfu_ratio", 0.01, "The model's FLOPs as a share of the GPU's peak."),
+    "data_wait_pct": ("data_wait_ratio", 0.01, "The share of a step that is spent fetching batches."),
+    "memory_peak_gb": ("memory_peak_bytes", 1e9, "The peak of allocated GPU memory."),
+}
 
 _shared: dict[tuple[str, int], Endpoint] = {}
 
@@ -77,6 +86,8 @@ class Endpoint:
             for index, (name, factor, text) in enumerate(_LIVE):
                 values = {uuid: activity[index] for uuid, activity in reading.gpus.items()}
                 gauges.append(self._gauge(f"live_{name}", text, values, factor, "UUID"))
+            for field, (name, factor, text) in _STEPS.items():
+                gauges.append(self._gauge(f"live_{name}", text, {"": getattr(reading.steps, field)}, factor))
         if summary is not None:
             for name, value, factor, text in _window_figures(summary):
                 gauges.append(self._gauge(f"window_{name}", f"{text} in the latest window.", {"": value}, factor))

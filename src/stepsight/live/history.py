@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from stepsight.errors import StepsightError
-from stepsight.live.reading import Activity, Reading
+from stepsight.live.reading import Activity, Reading, StepFigures
 from stepsight.system.messages import warn
 
 _SPAN = ("ended_at", "seconds", "first_step", "last_step", "global_step")
@@ -20,7 +20,7 @@ _START = re.compile(r'"?gpu"?([,;\t])"?ended_at')  # A spreadsheet may have save
 
 
 class History:
-    """Appends readings to one process's file, with a row for each GPU."""
+    """Appends readings to one process's file, with a row for each GPU that has counters, or else one with no GPU."""
 
     def __init__(self, out_dir: Path) -> None:
         self._file = out_dir / f"live-{time.strftime('%Y%m%d-%H%M%S')}-pid{os.getpid()}.csv"
@@ -30,9 +30,9 @@ class History:
         with self._file.open("a", newline="", encoding="utf-8") as file:
             rows = csv.writer(file)
             if not file.tell():
-                rows.writerow(["gpu", *_SPAN, *Activity._fields])
-            for uuid, activity in reading.gpus.items():
-                figures = (*(getattr(reading, name) for name in _SPAN), *activity)
+                rows.writerow(["gpu", *_SPAN, *Activity._fields, *StepFigures._fields])
+            for uuid, activity in (reading.gpus or {"": Activity()}).items():
+                figures = (*(getattr(reading, name) for name in _SPAN), *activity, *reading.steps)
                 rows.writerow([uuid, *(None if value is None else round(value, 4) for value in figures)])
 
 
@@ -56,9 +56,12 @@ def read_live_file(path: Path) -> list[Reading]:
     readings: dict[float, Reading] = {}
     try:
         for row in filter(lambda row: any(row.values()), rows):
-            span = msgspec.convert([{}, *(row[name] for name in Reading._fields[1:])], Reading, strict=False)
+            steps = [row.get(name) or None for name in StepFigures._fields]  # Older files lack these columns.
+            span = msgspec.convert([{}, *(row[name] for name in Reading._fields[1:-1]), steps], Reading, strict=False)
             activity = msgspec.convert([row[name] or None for name in Activity._fields], Activity, strict=False)
-            readings.setdefault(span.ended_at, span).gpus[row["gpu"]] = activity
+            gpus = readings.setdefault(span.ended_at, span).gpus
+            if activity != Activity():
+                gpus[row["gpu"]] = activity
     except (KeyError, csv.Error, msgspec.ValidationError):
         raise StepsightError(f"{path}: line {rows.line_num} is not a live reading. Mend it or remove it.") from None
     if not readings:

@@ -12,7 +12,7 @@ from stepsight.system.messages import Warner, say
 
 
 class Source(Protocol):
-    """Where readings come from. Only the monitor's thread calls it."""
+    """Where readings come from. Only the thread of `Counters` calls it."""
 
     def poll(self) -> None:
         """Called several times a second."""
@@ -53,11 +53,16 @@ class Sources:
         if source is None and self._url:
             source = self._exporter(self._url, places, self._warner)
         if source is None:
-            self.explain(f"{why}. Set dcgm_url to this node's dcgm-exporter")
+            self._explain(f"{why}. For tensor and SM activity, set dcgm_url to this node's dcgm-exporter")
         elif not self._quiet and (unknown := next((gpu for gpu in gpus if gpu.flops_per_cycle is None), None)):
             say_once(f"live counters have no TFLOP/s estimate: the peak of {unknown.name or 'this GPU'} is not known.")
         return source
 
-    def explain(self, why: str) -> None:
+    def explain_no_gpu(self) -> None:
+        """A job on the CPU hears of it only if it asked for counters."""
+        if self._url:
+            self._explain("the job used no GPU")
+
+    def _explain(self, why: str) -> None:
         if not self._quiet:
             say_once(f"no live counters: {why}.")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepsight.live.reading import Activity, Reading, merge
+from stepsight.live.reading import Activity, Reading, StepFigures, merge
 
+TICK_S = 0.21  # Not a round number, so that the clock's polls don't keep time with the job.
 SHORTEST_S = 1  # The counters lag, so a shorter span would be far off.
 
 
@@ -26,38 +27,41 @@ class Spans:
     """
 
     def __init__(
-        self, take: Callable[[], dict[str, Activity]], publish: Callable[[Reading], None], every_s: float, now: Moment
+        self,
+        take_counters: Callable[[], dict[str, Activity]],
+        publish: Callable[[Reading], None],
+        every_s: float,
+        now: Moment,
+        take_steps: Callable[[], StepFigures] = StepFigures,
     ) -> None:
-        self._take, self._publish, self._every_s = take, publish, every_s
+        """`take_counters` and `take_steps` each give their figures since the last call."""
+        self._take_counters, self._take_steps = take_counters, take_steps
+        self._publish, self._every_s = publish, every_s
         self._began = now
         self._held: Reading | None = None
 
-    def advance(self, now: Moment) -> bool:
-        """Say whether a span ended."""
+    def advance(self, now: Moment) -> None:
         age = now.clock - self._began.clock
         if age >= SHORTEST_S:
             self._release()
         if age >= self._every_s:
-            self._hold(self._cut(now))
-        return age >= self._every_s
+            self._held = self._cut(now)
 
     def finish(self, now: Moment) -> None:
         if now.clock - self._began.clock >= SHORTEST_S:
             self._release()
-            self._hold(self._cut(now))
+            self._held = self._cut(now)
         elif self._held is not None:
-            self._hold(merge([self._held, self._cut(now)]))
+            self._held = merge([self._held, self._cut(now)])
         self._release()
 
     def _cut(self, now: Moment) -> Reading:
         began, self._began = self._began, now
-        gpus = {uuid: activity for uuid, activity in self._take().items() if activity != Activity()}
-        return Reading(gpus, now.clock - began.clock, began.step, now.step, now.global_step, now.unix_time)
-
-    def _hold(self, reading: Reading) -> None:
-        self._held = reading if reading.gpus else None
+        steps = self._take_steps()
+        gpus = {uuid: activity for uuid, activity in self._take_counters().items() if activity != Activity()}
+        return Reading(gpus, now.clock - began.clock, began.step, now.step, now.global_step, now.unix_time, steps)
 
     def _release(self) -> None:
         held, self._held = self._held, None
-        if held is not None:
+        if held is not None and not held.is_empty:
             self._publish(held)

@@ -7,10 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from stepsight import markers
 from stepsight.capture import device
+from stepsight.capture.gpu_clock import Interval, moment
 
 _KEPT_STEPS = 1000
 _MOST_BLOCKS = 20
@@ -34,26 +35,6 @@ def baseline_facts(times_ms: Sequence[float], average: Callable[[Sequence[float]
     }
 
 
-class _Step(NamedTuple):
-    """One step, on a GPU's clock or, with no GPU, the CPU's."""
-
-    gpu: int | None
-    start: Any
-    end: Any
-
-    @property
-    def ms(self) -> float:
-        return float((self.end - self.start) * 1e3 if self.gpu is None else self.start.elapsed_time(self.end))
-
-
-def _now(gpu: int | None) -> Any:
-    if gpu is None:
-        return time.perf_counter()
-    event = device.cuda().Event(enable_timing=True)
-    event.record(device.cuda().current_stream(gpu))
-    return event
-
-
 class Baseline:
     """Times a loop's unprofiled steps, to compare a window with.
 
@@ -64,7 +45,7 @@ class Baseline:
     def __init__(self) -> None:
         self._times_ms: list[float] = []  # Of the latest baseline's steps.
         self._ended_s: float | None = None  # When the last of those ended, on `perf_counter`.
-        self._timed: deque[_Step] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
+        self._timed: deque[Interval] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
         self._gpu: int | None = None
         self._step_start: Any = None  # While steps are being timed. Each starts where the one before it ended.
         self._last_step_ended: float | None = None
@@ -97,7 +78,7 @@ class Baseline:
         """Call only for the steps that are to be timed on the GPU."""
         if self._step_start is None:
             self._gpu = next(iter(device.in_use()), None)
-            self._step_start = _now(self._gpu)
+            self._step_start = moment(self._gpu)
 
     def set_phase(self, name: str | None) -> None:
         """Call while `is_timing`."""
@@ -109,8 +90,8 @@ class Baseline:
     def end_step(self) -> float | None:
         """Call for every unprofiled step. Returns the seconds since the one before it ended, if it follows one."""
         if self._step_start is not None:
-            end = _now(self._gpu)
-            self._timed.append(_Step(self._gpu, self._step_start, end))
+            end = moment(self._gpu)
+            self._timed.append(Interval(self._gpu, self._step_start, end))
             self._step_start = end
             self.set_phase(None)
             if not self._follows_a_pause:  # An epoch's first fetch waits for workers that have only just started.

@@ -106,6 +106,7 @@ class StepWindows:
 
     def _start_recording(self, steps: range, number: int, global_step: int, trigger: str | None) -> None:
         session, ranks, baseline = self._session, self.ranks, self.baseline
+        session.live.meter.pause("window")
         if ranks.is_first:
             session.prepare_trackers()
         if ranks.records or trigger:
@@ -137,7 +138,8 @@ class StepWindows:
             window.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
 
     def close(self, why: str = "a step was cut short") -> None:
-        window = self._session.close_window(why)
+        window = cast(LoopWindow, self._session.close_window(why))
+        self._session.live.meter.batches = window.model.batches
         if window.shared_folder is not None and window.has_steps and self.ranks.is_first:
             with self._session.warner.attempt("merge the ranks' windows"):
                 self._session.results.gather(window.shared_folder, self.ranks.chosen)
@@ -146,6 +148,7 @@ class StepWindows:
     def deliver(self, timeout_s: float = 0) -> None:
         if self._session.deliver(timeout_s):
             self.baseline.pause()  # The time that logging took is not the job's.
+            self._session.live.meter.drop_step()
         self._session.release_sigterm_if_idle()
 
     def warn_if_no_window(self, steps_run: int, *, advise: bool) -> None:

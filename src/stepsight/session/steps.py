@@ -26,7 +26,7 @@ from stepsight.session.step_ranges import StepRanges
 from stepsight.session.step_windows import StepWindows
 from stepsight.session.window import Window
 from stepsight.system.forks import in_forked_children
-from stepsight.system.messages import Warner, attempt_quietly
+from stepsight.system.messages import Warner, attempt_quietly, log_failure
 
 MAX_PAUSE_S = 30
 
@@ -101,6 +101,7 @@ class StepDriver:
     def _reset_process_state(self) -> None:
         self.run_clock = RunClock(self._stage, self.position)
         self.session = self._new_session()
+        self._meter = self.session.live.meter
         self._windows.use(self.session)
         self.ranges = StepRanges()
         self.marking = False
@@ -154,6 +155,7 @@ class StepDriver:
         self._next_number, self._position = number, (number, global_step)
         self.ranges.in_step = self._in_idle_step = True
         self.run_clock.note(Event.STEP, number)
+        self._meter.begin_step()
         return True
 
     @_guarded
@@ -169,6 +171,8 @@ class StepDriver:
         self._windows.follow_schedule(*self._position)
         self.marking = self._tool_listens or Window.active is not None
         self.run_clock.note(Event.STEP if Window.active is None else Event.PROFILED_STEP, number)
+        if Window.active is None:
+            self._meter.begin_step()
         self.ranges.begin_step(number, marked=self.marking)
         watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
         busy = self.marking or self.session.results.pending or watches_each_step
@@ -179,6 +183,7 @@ class StepDriver:
         step = self.ranges
         if step.in_step and (name == "data") != (step.phase == "data"):
             self.run_clock.note(Event.FETCH if name == "data" else Event.FETCHED)
+            self._meter.set_fetching(name == "data")
         if self._in_idle_step:
             step.phase = name
         else:
@@ -198,28 +203,35 @@ class StepDriver:
     def begin_validation(self) -> None:
         """This and the next three only keep the run's books. They may be repeated or unmatched, in a step or not."""
         self.run_clock.note(Event.VALIDATION)
+        self._meter.pause("validation")
 
     def end_validation(self) -> None:
         """The next step's start ends a validation too."""
         self.run_clock.note(Event.VALIDATED)
+        self._meter.resume("validation")
 
     def begin_checkpoint(self) -> None:
         self.run_clock.note(Event.CHECKPOINT)
+        self._meter.pause("checkpoint")
 
     def end_checkpoint(self) -> None:
         self.run_clock.note(Event.CHECKPOINTED)
+        self._meter.resume("checkpoint")
 
     @_guarded
     def use_loader(self, batches: object) -> None:
         """Say what the coming steps are fetched from."""
         self._windows.loaders.use(batches)
 
-    @_guarded
     def count_batch(self, batch: object) -> None:
         """Note the size of one of this step's batches. Front ends call it in every step, marked or not."""
-        if self.ranges.in_step and (window := self._windows.window) is not None:
-            with attempt_quietly("count a batch"):  # An odd batch must not cost the window.
+        try:
+            if self.session.window is None:
+                self._meter.add_batch(batch)
+            elif self.ranges.in_step and (window := self._windows.window) is not None:
                 window.model.batches.add_batch(batch)
+        except Exception as error:  # An odd batch must not cost the window. `attempt_quietly` would be slower.
+            log_failure("count a batch", error)
 
     def end_step(self) -> None:
         if not self._in_idle_step:
@@ -229,12 +241,14 @@ class StepDriver:
         self.ranges.in_step = self._in_idle_step = False
         self.ranges.phase = None
         self._next_number += 1
+        self._meter.end_step()
         self._windows.baseline.end_step()
 
     @_guarded
     def _end_step(self) -> None:
         if not self.ranges.in_step:
             return
+        self._meter.end_step()
         window, number = self._windows.window, self._next_number
         if window is None:
             self._next_number += 1
@@ -267,6 +281,7 @@ class StepDriver:
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
         self.run_clock.note(Event.PAUSE)
+        self._meter.pause("pause")
         self._windows.baseline.pause()
         window = self._windows.window
         if window is None or self.ranges.in_step:
@@ -329,7 +344,7 @@ class StepDriver:
         if ranks.is_first:
             session.advise_on_tool()
             session.triggers.listen(session.warner)
-        session.live.start(self._rank)
+        session.live.start(self._rank, has_steps=True)
         # The launcher's nsys records only in windows, but another rank may have opened one.
         only_in_windows = session.launch.nsys is not None and ranks.world_size == 1
         self._tool_listens = ranges.attached_domain() is not None and not only_in_windows
@@ -368,6 +383,7 @@ class StepDriver:
             return
         self._in_idle_step = False
         self.run_clock.note(Event.STEP_CUT if ran else Event.NO_STEP)
+        self._meter.drop_step()
         if ran:
             self._next_number += 1
         if (window := self._windows.window) is not None:

@@ -7,15 +7,18 @@ import itertools
 import math
 import sys
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from stepsight.capture.model.calls import Call
 
 _MOST_DEPTH, _MOST_ITEMS = 4, 64  # Of a batch's containers, which can hold long lists of text.
+_KEPT_SIZES = 1000
 _TOKEN_IDS = "input_ids"
 _ID_TYPES = ("int16", "uint16", "int32", "uint32", "int64")
+_PLAIN_TYPES = frozenset((str, bytes, int, float))
 
 _Shape = tuple[int, ...]
 
@@ -25,14 +28,18 @@ class _Array(NamedTuple):
 
     key: object
     shape: _Shape
-    is_integer: bool
+    dtype: object
+
+    @property
+    def is_integer(self) -> bool:
+        return str(self.dtype).removeprefix("torch.") in _ID_TYPES
 
     @property
     def could_be_ids(self) -> bool:
         return self.is_integer and len(self.shape) == 2
 
 
-_Batch = list[_Array]
+_Batch = tuple[_Array, ...]
 
 
 class BatchCounter:
@@ -46,10 +53,21 @@ class BatchCounter:
         self._detail: list[_Batch] = []
         self._inputs: dict[int, list[_Batch]] = {}  # The model's in the detail, by the backward passes before them.
         self._embedded: set[_Shape] = set()  # What embeddings were given in the detail.
+        self._sizes: dict[_Batch, tuple[int | None, int | None]] = {}
 
     def add_batch(self, batch: object) -> None:
-        self._step.append([])  # Stays empty, and so uncounted, if the batch can't be read.
-        self._step[-1] = list(_arrays(batch))
+        self._step.append(())  # Stays empty, and so uncounted, if the batch can't be read.
+        self._step[-1] = tuple(_arrays(batch))
+
+    def size(self, batch: object) -> tuple[int | None, int | None]:
+        """The samples and tokens in a batch outside the window. It runs in every step, so it has to be quick."""
+        arrays = tuple(_arrays(batch))
+        if (size := self._sizes.get(arrays)) is None:
+            if len(self._sizes) >= _KEPT_SIZES:
+                self._sizes.clear()
+            tokens = _named_tokens(arrays) or self._embedded_tokens(self._detail, arrays)
+            size = self._sizes[arrays] = self._batch_size or _samples(arrays), tokens
+        return size
 
     def end_step(self, *, is_timed: bool) -> None:
         """Call for a step that ran to its end."""
@@ -63,14 +81,14 @@ class BatchCounter:
         self._step = []
 
     def add_model_call(self, call: Call, backward_passes: int) -> None:
-        self._inputs.setdefault(backward_passes, []).append(list(_arrays((call.args, call.kwargs))))
+        self._inputs.setdefault(backward_passes, []).append(tuple(_arrays((call.args, call.kwargs))))
 
     def add_layer_call(self, call: Call) -> None:
         """Compiled code hides its embeddings' calls. If it has an embedding, its first input is taken for theirs."""
         embedding = sys.modules["torch"].nn.Embedding
         parts = call.module.modules() if call.is_compiled else [call.module]
         if any(isinstance(part, embedding) for part in parts):
-            first = next(_arrays((call.args, call.kwargs)), None)
+            first = next(iter(_arrays((call.args, call.kwargs))), None)
             if first is not None and first.could_be_ids:
                 self._embedded.add(first.shape)
 
@@ -81,9 +99,7 @@ class BatchCounter:
         samples = _mean(steps, _samples)
         if self._batch_size is not None and steps:
             samples = self._batch_size * fmean(len(step) or 1 for step in steps)
-        tokens = _mean(steps, _named_tokens)
-        if tokens is None and detail:
-            tokens = self._embedded_tokens(steps, detail[0])
+        tokens = _mean(steps, _named_tokens) or _mean(steps, partial(self._embedded_tokens, detail))
         return {"samples_per_step": samples, "tokens_per_step": tokens}
 
     def _micro_batches(self) -> list[_Batch]:
@@ -91,25 +107,15 @@ class BatchCounter:
         calls = list(self._inputs.values())
         return [each[0] for each in calls] if all(len(each) == 1 for each in calls) else []
 
-    def _embedded_tokens(self, steps: list[list[_Batch]], example: _Batch) -> float | None:
-        """Count the tensor that fed an embedding in the example: whole, or less the column that is only a target."""
-        fed = [
-            (place, targets)
-            for targets in (0, 1)
-            for place, array in enumerate(example)
-            if array.could_be_ids and (array.shape[0], array.shape[1] - targets) in self._embedded
-        ]
-        if not fed:
+    def _embedded_tokens(self, detail: list[_Batch], batch: _Batch) -> int | None:
+        """Count the tensor that fed an embedding in the detail: whole, or less the column that is only a target."""
+        if not detail or len(batch) != len(detail[0]):
             return None
-        place, targets = fed[0]
-
-        def count(batch: _Batch) -> int | None:
-            if len(batch) != len(example) or not batch[place].could_be_ids:
-                return None
-            rows, columns = batch[place].shape
-            return rows * (columns - targets)
-
-        return _mean(steps, count)
+        for targets in (0, 1):
+            for example, array in zip(detail[0], batch, strict=True):
+                if example.could_be_ids and (example.shape[0], example.shape[1] - targets) in self._embedded:
+                    return array.shape[0] * (array.shape[1] - targets) if array.could_be_ids else None
+        return None
 
 
 def _mean(steps: list[list[_Batch]], count: Callable[[_Batch], int | None]) -> float | None:
@@ -136,24 +142,30 @@ def _named_tokens(batch: _Batch) -> int | None:
     return sum(math.prod(array.shape) for array in batch if array.key == _TOKEN_IDS and array.is_integer) or None
 
 
-def _arrays(thing: Any, key: object = None, depth: int = 0) -> Iterator[_Array]:
+def _arrays(thing: Any) -> list[_Array]:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if (torch and isinstance(thing, torch.Tensor)) or (numpy and isinstance(thing, numpy.ndarray)):
-        if not getattr(thing, "is_nested", False) and thing.ndim:
-            yield _Array(key, tuple(thing.shape), str(thing.dtype).removeprefix("torch.") in _ID_TYPES)
-    elif depth < _MOST_DEPTH:
-        for name, part in itertools.islice(_parts(thing), _MOST_ITEMS):
-            yield from _arrays(part, name if isinstance(name, str) else None, depth + 1)
+    found: list[_Array] = []
+    _add_arrays(found, [(None, thing)], (torch.Tensor if torch else (), numpy.ndarray if numpy else ()), depth=0)
+    return found
+
+
+def _add_arrays(found: list[_Array], parts: Iterable[tuple[object, Any]], array_types: Any, depth: int) -> None:
+    for name, part in parts:
+        if isinstance(part, array_types):
+            if not getattr(part, "is_nested", False) and (shape := tuple(part.shape)):
+                found.append(_Array(name if isinstance(name, str) else None, shape, part.dtype))
+        elif depth < _MOST_DEPTH and type(part) not in _PLAIN_TYPES:
+            _add_arrays(found, itertools.islice(_parts(part), _MOST_ITEMS), array_types, depth + 1)
 
 
 def _parts(thing: Any) -> Iterable[tuple[object, Any]]:
     """Only of containers that hold their parts. Any other might load them."""
-    if isinstance(thing, UserDict):  # Such as transformers' BatchEncoding.
-        return thing.data.items()
     if isinstance(thing, dict):
         return dict.items(thing)
-    if isinstance(thing, tuple | list):
+    if isinstance(thing, (tuple, list)):
         return zip(getattr(thing, "_fields", itertools.count()), thing, strict=False)
+    if isinstance(thing, UserDict):  # Such as transformers' BatchEncoding.
+        return thing.data.items()
     if dataclasses.is_dataclass(thing):
         return ((field.name, getattr(thing, field.name, None)) for field in dataclasses.fields(thing))
     return ()
