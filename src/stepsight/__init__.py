@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from stepsight.frontends.loop import Profiler
     from stepsight.frontends.serving.decorator import profiled
     from stepsight.report.summary import Summary
+    from stepsight.summary.run import Run
 
-__all__ = ["Profiler", "StepsightError", "Summary", "annotate", "compare", "profiled", "summarize"]
+__all__ = ["Profiler", "Run", "StepsightError", "Summary", "annotate", "compare", "profiled", "summarize"]
 
 # `annotate` is not among these: torch.compile cannot trace an import.
 _LAZY = {
     "Profiler": "frontends.loop",
+    "Run": "summary.run",
     "Summary": "report.summary",
     "compare": "api",
     "profiled": "frontends.serving.decorator",

@@ -26,6 +26,7 @@ def summarize(
     """Summarize a capture of nsys, ncu or torch.profiler, or open a stored summary or window folder.
 
     An `out_dir` stands for its latest window, and any other folder for the captures in it, such as one for each rank.
+    A run-*.json is no window, so `Run.load` opens that.
 
     Args:
         more: Further files to merge. They are the captures or summaries of a job's other ranks, or ncu's files.

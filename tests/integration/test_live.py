@@ -18,6 +18,7 @@ import stepsight
 from stepsight.config.options import Options
 from stepsight.config.settings import make_settings
 from stepsight.live.endpoint import Endpoint
+from stepsight.live.history import read_live_file
 from stepsight.live.reading import Activity, Reading
 
 AXIS = "trainer/global_step"
@@ -135,9 +136,9 @@ def test_a_source_that_fails_leaves_a_hole_and_one_warning_and_is_read_again(liv
             time.sleep(0.05)
             if live_source.requests == 3 and live_source.page != good:
                 live_source.page, mended_at = good, index
-            if collector.readings:
+            if with_counters := [each for each in collector.readings if each.gpus]:
                 break
-    assert collector.readings[0].last_step >= mended_at
+    assert with_counters[0].last_step >= mended_at
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
     assert f"doesn't list the job's GPU, {OURS}" in warning
     assert token not in warning
@@ -155,19 +156,21 @@ def test_a_source_that_hangs_holds_up_neither_the_steps_nor_the_end(live_source)
     """
     assert run(PYTHON, script(job), timeout=120).stdout == "14\n"
     assert live_source.requests == 1
-    assert not Path("stepsight-out").exists()
+    (file,) = Path("stepsight-out").glob("live-*.csv")
+    assert all(each.steps.step_ms >= 100 and not each.gpus for each in read_live_file(file))
 
 
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine with no GPU")
-def test_no_source_is_said_once_a_process_and_not_when_turned_off():
+def test_a_job_on_the_cpu_hears_of_counters_only_if_it_asked_for_them():
     job = script("""
-        import stepsight
+        import stepsight, time
         for _ in range(2):
             with stepsight.Profiler(skip=None) as profiler:
-                list(profiler.steps(range(3)))
+                [time.sleep(0.1) for _ in profiler.steps(range(3))]
     """)
-    assert run(PYTHON, job).stderr == "stepsight: no live counters: this machine has no NVIDIA driver.\n"
-    assert run(*STEPSIGHT, "run", "--tool", "torch", "--live-interval-s", 0, "--", PYTHON, job).stderr == ""
+    assert "live" not in run(PYTHON, job).stderr
+    asked = run(*STEPSIGHT, "run", "--tool", "torch", "--dcgm-url", "localhost:9", "--", PYTHON, job)
+    assert asked.stderr.count("no live counters: the job used no GPU.") == 1
 
 
 def test_a_job_serves_its_counters_and_window_on_the_next_free_loopback_port(live_source, capsys, monkeypatch):

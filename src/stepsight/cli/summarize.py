@@ -1,4 +1,4 @@
-"""`stepsight summarize`: shows a capture's summary, and can add it to a tracker's run."""
+"""`stepsight summarize`: shows a capture's summary or a whole run's account, and can add it to a tracker's run."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stepsight.cli.loading import lasting_imports
-from stepsight.cli.output import check_page_path, print_result, write_page
+from stepsight.cli.output import check_page_path, print_result, show, write_page
 from stepsight.errors import SettingsError, StepsightError
-from stepsight.system.messages import say
+from stepsight.system.messages import say, warn
 
 if TYPE_CHECKING:
-    from stepsight.trackers.base import Send
+    from stepsight.summary.run import Run
+    from stepsight.trackers.base import BaseTracker, Send
 
 
 def summarize(
@@ -27,7 +28,7 @@ def summarize(
         typer.Argument(
             metavar="FILE...",
             help="An .nsys-rep, .sqlite, torch trace, .ncu-rep, ncu CSV, summary.json, window folder, out_dir or "
-            "folder of ranks' traces. Or a live-*.csv, to add to a tracker.",
+            "folder of ranks' traces. Or a run-*.json. Or a live-*.csv, to add to a tracker.",
         ),
     ],
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
@@ -53,7 +54,9 @@ def summarize(
     with lasting_imports():
         from stepsight import api
         from stepsight.live.history import is_live_file, read_live_file
-        from stepsight.readers.paths import latest_window
+        from stepsight.readers.paths import holds_a_window, latest_run, latest_window
+        from stepsight.report.run import run_text
+        from stepsight.summary.run import is_run_file
 
     if not re.fullmatch(r"[\w-]{1,40}(/[\w-]{1,40})?", key_prefix, re.ASCII):
         raise SettingsError("--key-prefix must be a word or two, such as stepsight or stepsight/test.")
@@ -68,10 +71,29 @@ def summarize(
         _log(lambda tracker: tracker.send_live(readings), key_prefix, targets)
         return
 
+    run_file = latest_run(files[0]) if len(files) == 1 else None
+    if run_file and not holds_a_window(files[0]):
+        files = [run_file]
+    if all(map(is_run_file, files)):
+        if html:
+            raise SettingsError(f"{files[0]}: a whole run has no page. Leave out --html, or give a window.")
+        if len(files) > 1 and (json or targets):
+            raise SettingsError(f"these are {len(files)} runs, and --json or a tracker takes one. Give one of them.")
+        runs = [_load_run(file) for file in files]
+        if json:
+            print_result(runs[0], json)
+        else:
+            show("\n\n".join(map(run_text, runs)))
+        _log(lambda tracker: tracker.send_run(runs[0]), key_prefix, targets)
+        return
+
     check_page_path(html)
     files = [latest_window(file) for file in files]
     summary = api.summarize(*files, whole=whole, step_range=step_range)
     print_result(summary, json)
+    run = _run_beside_window(run_file)
+    if run and not json:
+        show(f"\n{run_text(run)}")
     if html is not None:
         write_page(summary.to_html(), html)
     if targets:
@@ -79,11 +101,36 @@ def summarize(
             folder = Path(scratch, _window_name(files[0]))
             folder.mkdir()
             saved = summary.save(folder)
-            _log(lambda tracker: tracker.send(summary, saved), key_prefix, targets)
+
+            def send(tracker: BaseTracker) -> None:
+                tracker.send(summary, saved)
+                if run:
+                    tracker.send_run(run)
+
+            _log(send, key_prefix, targets)
+
+
+def _load_run(file: Path) -> Run:
+    from stepsight.readers.paths import errors_naming
+    from stepsight.summary.run import Run
+
+    with errors_naming(file):
+        return Run.load(file)
+
+
+def _run_beside_window(file: Path | None) -> Run | None:
+    """A damaged file doesn't cost the window."""
+    try:
+        return None if file is None else _load_run(file)
+    except StepsightError as error:
+        warn(str(error))
+        return None
 
 
 def _log(send: Send, prefix: str, targets: dict[str, str]) -> None:
     """One tracker's failure doesn't keep the results from the others."""
+    if not targets:
+        return
     from stepsight.trackers.base import Context
     from stepsight.trackers.mlflow import add_to_run
     from stepsight.trackers.tensorboard.tracker import add_to_folder

@@ -16,6 +16,7 @@ from stepsight.readers.nsys import read_export, read_report
 from stepsight.readers.tables import Capture
 from stepsight.readers.torch_trace import read_trace
 from stepsight.summary import Summary
+from stepsight.summary.run import is_run_file
 
 _MAX_SUMMARY_BYTES = 64 * 2**20
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -65,6 +66,10 @@ def _read_plain(path: Path) -> Capture | Counters | Summary:
         return read_ncu_report(path)
     if path.suffix == ".qdstrm":
         raise StepsightError("nsys did not finish this report. Convert it with `nsys import`, which needs libdw.")
+    if is_run_file(path):
+        raise StepsightError(
+            "it describes a whole run, not a window. Give it alone to `stepsight summarize`, or to stepsight.Run.load."
+        )
     if cause := kinds.mistaken_kind(head):
         raise StepsightError(cause)
     text = head.decode("utf-8-sig", errors="replace")

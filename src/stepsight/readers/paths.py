@@ -6,13 +6,14 @@ import errno
 import os
 import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stepsight.errors import StepsightError
 from stepsight.readers.kinds import is_capture
 from stepsight.summary import SUMMARY_FILE
 from stepsight.summary.rank_folders import rank_folders
+from stepsight.summary.run import RUN_FILES, is_run_file
 from stepsight.system.messages import say
 
 _MAX_LISTED = 5
@@ -31,6 +32,18 @@ def latest_window(path: Path) -> Path:
     if len(windows) > 1:
         say(f"{path} holds {len(windows)} windows, and this is the latest: {windows[-1]}")
     return windows[-1] if windows else path
+
+
+def latest_run(path: Path) -> Path | None:
+    """The file of an out_dir's latest run: their names begin with the time."""
+    with errors_naming(path):
+        return max(filter(is_run_file, path.glob(RUN_FILES)), default=None)
+
+
+def holds_a_window(folder: Path) -> bool:
+    with suppress(StepsightError):
+        return bool(_windows_in(folder) or _files_at(folder))
+    return False
 
 
 def file_to_compare(path: str | os.PathLike[str]) -> Path:

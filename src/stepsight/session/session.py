@@ -161,6 +161,7 @@ class Session:
     def publish_run(self, run: Run) -> None:
         """Called once at a run's end, on rank zero, after its last window and before the trackers are flushed."""
         say(closing_text(run))
+        self.trackers.log_run(run)
 
     def release_sigterm_if_idle(self) -> None:
         if self.window is None and not self.results.pending:

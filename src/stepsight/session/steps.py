@@ -344,6 +344,7 @@ class StepDriver:
         if ranks.is_first:
             session.advise_on_tool()
             session.triggers.listen(session.warner)
+            session.trackers.expect_run(self.close)
         session.live.start(self._rank, has_steps=True)
         # The launcher's nsys records only in windows, but another rank may have opened one.
         only_in_windows = session.launch.nsys is not None and ranks.world_size == 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,6 +13,7 @@ from stepsight.errors import StepsightError
 
 RUN_VERSION = 1
 RUN_FILES = "run-*.json"
+_HEAD_BYTES = 2**16
 
 
 class Parts(Struct, kw_only=True):
@@ -71,14 +74,31 @@ class Run(Struct, kw_only=True):
     def load(cls, path: str | Path) -> Run:
         """Open a stored run-*.json."""
         try:
-            stored = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict)
+            stored = msgspec.json.decode(_as_text(Path(path).read_bytes()), type=dict)
             if stored.get("run_version") != RUN_VERSION:
                 raise StepsightError(
-                    f"its run_version is {stored.get('run_version')!r}, and this stepsight reads {RUN_VERSION}."
+                    f"its run_version is {stored.get('run_version')!r}, and this stepsight reads {RUN_VERSION}. "
+                    "Upgrade stepsight."
                 )
             return msgspec.convert(stored, cls)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise StepsightError(f"the run's file is damaged ({error}).") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise StepsightError(
+                f"the run's file is damaged ({error}). Copy it again from the out_dir."
+            ) from None
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"
+
+
+def is_run_file(path: Path) -> bool:
+    """By its content, since a trace can have such a name too."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = _as_text(file.read(_HEAD_BYTES))
+            return head.lstrip().startswith("{") and '"run_version"' in head and '"traceEvents"' not in head
+    return False
+
+
+def _as_text(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content), errors="replace")

@@ -1,4 +1,4 @@
-"""Logging summaries and live readings to experiment trackers. A job uses `Trackers`, and the launcher `Handover`."""
+"""Logging windows, live readings and whole runs to trackers. A job uses `Trackers`, and the launcher `Handover`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from stepsight.config.launch import Launch
 from stepsight.config.trackers import BUILT_IN_TRACKERS
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
+from stepsight.summary.run import Run
 from stepsight.system.messages import Warner
 from stepsight.trackers.base import BaseTracker, Context
 from stepsight.trackers.plain import LoggerTracker, ObjectTracker
@@ -34,7 +35,7 @@ class Trackers:
 
     Attributes:
         in_server: Set by the caller while the profiled calls come from an event loop or a worker thread.
-        has_live: Whether any tracker has been given a live reading.
+        has_live: Whether any tracker has been given a live reading, or the account of a run.
     """
 
     def __init__(
@@ -63,11 +64,12 @@ class Trackers:
         self._finders = {name: kind.finder_class(kind, self._context) for name, kind in TRACKER_CLASSES.items()}
         self._plain: dict[int, BaseTracker] = {}  # For the objects that no finder recognizes.
         self._handed_over: list[BaseTracker] = []
+        self._with_live: list[BaseTracker] = []  # Those that got this run's latest readings.
 
     def find(self, for_window: bool = True) -> list[BaseTracker]:
         """Each search starts anew, since runs come and go. Without `for_window` it is for live readings."""
-        named, found = self._context.named, []
-        for wanted in [*self._context.loggers, *self._finders] if named is None else named:
+        found = []
+        for wanted in self._wanted():
             with self._warner.attempt("find a tracker"):
                 found += self._find_one(wanted, for_window)
         return list(dict.fromkeys(found))
@@ -85,12 +87,30 @@ class Trackers:
         """Returns at once. `before_finish` is as for `before_run_finishes`."""
         if not readings:
             return
-        for tracker in self.find(for_window=False):
+        self._with_live = self.find(for_window=False)
+        for tracker in self._with_live:
             self.has_live = True
             tracker.before_run_finishes(before_finish)
             with self._warner.attempt(f"log live counters to {tracker}"):
                 for reading in readings:
                     tracker.log_live(reading)
+
+    def expect_run(self, before_finish: Callable[[], None]) -> None:
+        """Call as a loop begins. If the job finishes a tracker's run first, `before_finish` can still `log_run`."""
+        for wanted in self._wanted():
+            with self._warner.attempt("find a tracker"):
+                is_name = isinstance(wanted, str)  # It is too early to start a run for one, or to miss it.
+                found = self._finders[wanted].active(False) if is_name else self._find_one(wanted, False)
+                for tracker in found:
+                    tracker.before_run_finishes(before_finish)
+
+    def log_run(self, run: Run) -> None:
+        """Returns at once. It also goes where the last readings went, which can be a run that has just ended."""
+        with_live, self._with_live = self._with_live, []
+        for tracker in dict.fromkeys(with_live + self.find(for_window=False)):
+            self.has_live = True
+            with self._warner.attempt(f"log the whole run to {tracker}"):
+                tracker.log_run(run)
 
     def before_run_finishes(self, callback: Callable[[], None]) -> None:
         """Call as a window opens. If the job finishes a run first, `callback` can still deliver the window to it."""
@@ -124,6 +144,10 @@ class Trackers:
         """Wait likewise, and write what has been held back. For when the user will log no more."""
         for tracker in self._found_so_far():
             tracker.flush()
+
+    def _wanted(self) -> Sequence[Any]:
+        named = self._context.named
+        return [*self._context.loggers, *self._finders] if named is None else named
 
     def _find_one(self, wanted: Any, for_window: bool) -> list[BaseTracker]:
         if isinstance(wanted, str):

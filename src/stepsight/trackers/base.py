@@ -20,6 +20,7 @@ from stepsight.errors import StepsightError, describe
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.retention import hold_for_upload, releasing
+from stepsight.summary.run import Run
 from stepsight.system.messages import Warner, log_failure
 from stepsight.trackers.call_queue import CallQueue
 
@@ -27,7 +28,7 @@ WINDOW_WAIT_S = 2
 _MAX_QUEUED_WINDOWS, _MAX_QUEUED_READINGS = 20, 2000
 
 Address = dict[str, Any]  # Which run or folder a tracker logs to, as JSON.
-Send = Callable[[Any], None]  # Calls a tracker's `send` or `send_live`.
+Send = Callable[[Any], None]  # Calls a tracker's `send`, `send_live` or `send_run`.
 T = TypeVar("T", bound="BaseTracker")
 
 
@@ -116,9 +117,9 @@ class Receiver:
 
 
 class BaseTracker:
-    """Logs windows and live readings to one run or folder. A subclass writes `send` and `send_live`.
+    """Logs to one run or folder. A subclass writes `send`, `send_live` and `send_run`.
 
-    Those two run one at a time on a background thread, so they may block and raise: a failure gives one warning. The
+    Those run one at a time on a background thread, so they may block and raise: a failure gives one warning. The
     job's thread calls the other methods between steps, or under `@profiled` stepsight's own thread does.
     """
 
@@ -133,6 +134,7 @@ class BaseTracker:
         self._readings: deque[Reading] = deque(maxlen=_MAX_QUEUED_READINGS)
         self._sending: list[Reading] = []  # If that fails, they go again with the next reading.
         self._readings_are_queued = False
+        self._unsent_runs: deque[Run] = deque()
         self._pid = os.getpid()
 
     def __str__(self) -> str:
@@ -145,6 +147,9 @@ class BaseTracker:
 
     def send_live(self, readings: list[Reading]) -> None:
         """By default they are dropped. If it raises, it gets the same readings again with the next one."""
+
+    def send_run(self, run: Run) -> None:
+        """The account of a whole run, at its end. By default it is dropped."""
 
     def retry_command(self, window: Path) -> str | None:
         """The command that logs a window's folder here later, if there is one."""
@@ -177,11 +182,15 @@ class BaseTracker:
             self._readings_are_queued = True
             self.queue.submit(self._send_readings, self.context.warner, f"log live counters to {self}")
 
+    def log_run(self, run: Run) -> None:
+        self._unsent_runs.append(run)
+        self.queue.submit(self._send_run, self.context.warner, f"log the whole run to {self}")
+
     def wait(self) -> None:
         """Wait a limited time for what is still being sent, and warn of what is left."""
         if os.getpid() != self._pid or self.queue.wait(self.final_wait_s):
             return
-        if self._readings or self._sending:
+        if self._readings or self._sending or self._unsent_runs:
             self._warn("it is not answering", window=None)
         for window in self._windows.copy():
             self._warn("it is not answering", window)
@@ -222,13 +231,20 @@ class BaseTracker:
         except Exception as error:
             self._failed(error, window=None)
 
+    def _send_run(self) -> None:
+        try:
+            self.send_run(self._unsent_runs[0])
+        except Exception as error:
+            self._failed(error, window=None)
+        self._unsent_runs.popleft()
+
     def _failed(self, error: Exception, window: Path | None) -> None:
         self._warn(self.describe(error), window)
         self.log_traceback(f"log to {self}", error)
 
     def _warn(self, cause: str, window: Path | None) -> None:
-        """`window` is None for live readings."""
-        what, remedy = "live counters", "`stepsight summarize` logs live-*.csv later."
+        """`window` is None for live readings, and for the account of the whole run."""
+        what, remedy = "the run's figures", "`stepsight summarize` logs live-*.csv and run-*.json later."
         if window is not None:
             what, remedy = "a window", "The files are kept."
             if command := self.retry_command(window):

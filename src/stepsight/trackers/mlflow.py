@@ -23,12 +23,14 @@ from stepsight.errors import SettingsError, StepsightError, describe
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.formats import clip
+from stepsight.summary.run import Run
 from stepsight.system.classes import is_a
 from stepsight.system.messages import attempt_quietly, say
 from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send, require
 from stepsight.trackers.call_queue import CallQueue
+from stepsight.trackers.run import run_scalars, run_tables
 from stepsight.trackers.scalars import axis_step, chart_scalars, finding_figures, scalars, words
-from stepsight.trackers.tables import tables
+from stepsight.trackers.tables import Table, tables
 
 NEW_RUN = "new"  # In place of an id, on the command line.
 _TABLES_TAG = "mlflow.loggedArtifacts"
@@ -151,7 +153,7 @@ class MlflowTracker(BaseTracker):
         window = files[0].parent.name
         for file in files:
             self.client.log_artifact(run_id, str(file), f"{prefix}/{window}")
-        self._send_tables(run_id, summary, window)
+        self._send_tables(run_id, tables(summary), window)
         if self._is_own:
             self._finish(run_id)
 
@@ -160,6 +162,13 @@ class MlflowTracker(BaseTracker):
         for reading in readings:
             metrics += _metrics(reading.scalars(self.context.prefix), reading.global_step, reading.ended_at)
         self.client.log_batch(run_id, metrics=metrics)
+
+    def send_run(self, run: Run) -> None:
+        run_id = self._open()
+        figures = run_scalars(run, self.context.prefix)
+        self.client.log_batch(run_id, metrics=_metrics(figures, run.global_step, time.time()))
+        if made := run_tables(run):
+            self._send_tables(run_id, made)
 
     def retry_command(self, window: Path) -> str:
         uri = "..." if self._holds_secret else shlex.quote(self._uri)
@@ -211,18 +220,17 @@ class MlflowTracker(BaseTracker):
         gains = {key: gone for key in earlier if key.startswith(f"{self.context.prefix}/gains/")}
         return {key: value for key, value in (unknown | gains).items() if key in earlier}
 
-    def _send_tables(self, run_id: str, summary: Summary, window: str) -> None:
-        """In the window's folder, and the latest above it.
+    def _send_tables(self, run_id: str, made: dict[str, Table], window: str = "") -> None:
+        """Under the prefix, where they replace earlier ones, and in the folder of their window, if they have one.
 
         `log_table` would append to a window that is logged again, and list every window in a tag of limited size,
         which the user's tables need too. So the files are written in its format, and only the latest are listed.
         """
-        made = tables(summary)
         with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch:
-            Path(scratch, window).mkdir()
             for name, table in made.items():
-                for folder in (Path(scratch), Path(scratch, window)):
-                    (folder / f"{name}.json").write_text(json.dumps(table._asdict()))
+                for file in {Path(scratch, f"{name}.json"), Path(scratch, window, f"{name}.json")}:
+                    file.parent.mkdir(exist_ok=True)
+                    file.write_text(json.dumps(table._asdict()))
             self.client.log_artifacts(run_id, scratch, self.context.prefix)
         listed = json.loads(self.client.get_run(run_id).data.tags.get(_TABLES_TAG, "[]"))
         ours = [{"path": f"{self.context.prefix}/{name}.json", "type": "table"} for name in made]

@@ -10,12 +10,14 @@ from typing import Any
 
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
+from stepsight.summary.run import Run
 from stepsight.trackers.base import BaseTracker, Context
+from stepsight.trackers.run import run_scalars
 from stepsight.trackers.scalars import axis_step, scalars
 
 
 class ObjectTracker(BaseTracker):
-    """An object with `log(summary, files)`, and perhaps `log_live(reading)`."""
+    """An object with `log(summary, files)`, and perhaps `log_live(reading)` and `log_run(run)`."""
 
     def __init__(self, context: Context, target: Any) -> None:
         super().__init__(context)
@@ -31,6 +33,10 @@ class ObjectTracker(BaseTracker):
         if hasattr(self.target, "log_live"):
             self.target.log_live(reading)
 
+    def log_run(self, run: Run) -> None:
+        if hasattr(self.target, "log_run"):
+            self.target.log_run(run)
+
 
 class LoggerTracker(ObjectTracker):
     """A Lightning logger, which gets the scalars."""
@@ -44,3 +50,7 @@ class LoggerTracker(ObjectTracker):
 
     def log_live(self, reading: Reading) -> None:
         self.target.log_metrics(reading.scalars(self.context.prefix), step=reading.global_step)
+
+    def log_run(self, run: Run) -> None:
+        self.target.log_metrics(run_scalars(run, self.context.prefix), step=run.global_step)
+        self.target.save()

@@ -57,7 +57,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
         figures |= _phases(serving.phases, serving.phase_totals, 1)
     if summary.ranks:
         figures |= _ranks(summary.ranks)
-    return _measured(figures | finding_figures(summary), prefix)
+    return measured(figures | finding_figures(summary), prefix)
 
 
 def finding_figures(summary: Summary) -> dict[str, float | None]:
@@ -86,14 +86,12 @@ def words(summary: Summary, prefix: str) -> dict[str, str | None]:
 def chart_scalars(summary: Summary, prefix: str) -> dict[str, float]:
     """For trackers that draw their charts from scalars."""
     figures = {f"time/{kind}_ms": summary.per_step(time) for kind, time in breakdown_with_overhead(summary).items()}
-    figures |= {
-        f"categories/{_as_key(name)}_ms": summary.per_step(each.ms) for name, each in summary.categories.items()
-    }
+    figures |= {f"categories/{as_key(name)}_ms": summary.per_step(each.ms) for name, each in summary.categories.items()}
     if not summary.serving:
         figures |= _phases(summary.phases, summary.phase_totals, summary.steps.count or 1)
     for finding in summary.findings or ():
-        figures.setdefault(f"gains/{_as_key(finding.id)}_ms", summary.per_step(finding.lost_ms or None))
-    return _measured(figures, prefix)
+        figures.setdefault(f"gains/{as_key(finding.id)}_ms", summary.per_step(finding.lost_ms or None))
+    return measured(figures, prefix)
 
 
 def axis_step(summary: Summary) -> int | None:
@@ -112,7 +110,7 @@ def _phases(phases: dict[str, Phase], totals: PhaseTotals | None, count: int) ->
         listed.append((OUTSIDE_PHASES, totals.outside))
     figures: dict[str, float | None] = {}
     for name, phase in listed:
-        key = f"phases/{_as_key(name)}"
+        key = f"phases/{as_key(name)}"
         while f"{key}_host_ms" in figures:
             key += "_"
         figures[f"{key}_host_ms"] = phase.host_ms / count
@@ -136,10 +134,10 @@ def _ranks(ranks: Ranks) -> dict[str, float | None]:
     return {f"ranks/{key}": value for key, value in figures.items()}
 
 
-def _as_key(name: str) -> str:
+def as_key(name: str) -> str:
     """MLflow refuses most punctuation, and long keys."""
     return re.sub(r"[^\w-]", "_", name)[:_MAX_NAME]
 
 
-def _measured(figures: dict[str, Any], prefix: str) -> dict[str, float]:
+def measured(figures: dict[str, Any], prefix: str) -> dict[str, float]:
     return {f"{prefix}/{key}": value for key, value in figures.items() if value is not None}

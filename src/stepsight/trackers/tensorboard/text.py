@@ -26,7 +26,7 @@ def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
     report = [
         f"**Window:** {_plain(view.title(summary))}",
         verdict,
-        _table(("figure", "value", "detail"), view.headlines(summary)),
+        markdown_table(("figure", "value", "detail"), view.headlines(summary)),
         *(_bars(chart) for chart in charts(summary).values() if chart.bars),
         *(f"**Note:** {_prose(note)}" for note in summary.notes),
         _plain(where_the_page_is),
@@ -39,11 +39,11 @@ def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
         found["kernels"] = Table(kernels.columns[:-1], [row[:-1] for row in kernels.data])
     for name in ("operators", "modules", "kernels"):
         if table := found.get(name):
-            made[name] = _table(*table)
+            made[name] = markdown_table(*table)
             if len(table.data) == _MOST_ROWS:
                 made[name] += f"\n\nThese are the {_MOST_ROWS} longest. summary.json has them all."
     if ranks := found.get("ranks"):
-        made["ranks"] = _table(*ranks)
+        made["ranks"] = markdown_table(*ranks)
     return made
 
 
@@ -63,10 +63,10 @@ def _finding(summary: Summary, finding: Finding) -> str:
 def _bars(chart: Chart) -> str:
     longest = max(ms for _, ms in chart.bars)
     rows = [(label, ms, "█" * round(_BAR_WIDTH * ms / longest)) for label, ms in chart.bars]
-    return _table((chart.title, "ms", ""), rows)
+    return markdown_table((chart.title, "ms", ""), rows)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [map(_cell, columns), ["---"] * len(columns), *(map(_cell, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

@@ -11,13 +11,15 @@ from typing import Any
 from stepsight.errors import SettingsError, StepsightError
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
+from stepsight.summary.run import Run
 from stepsight.system.classes import is_a
 from stepsight.system.messages import say
 from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send
+from stepsight.trackers.run import run_scalars, run_tables
 from stepsight.trackers.scalars import axis_step, chart_scalars, scalars
 from stepsight.trackers.tables import page
 from stepsight.trackers.tensorboard.event_file import EventFile
-from stepsight.trackers.tensorboard.text import texts
+from stepsight.trackers.tensorboard.text import markdown_table, texts
 
 
 class TensorBoardFinder(Finder["TensorBoardTracker"]):
@@ -94,6 +96,14 @@ class TensorBoardTracker(BaseTracker):
         for reading in readings:
             for key, value in reading.scalars(self.context.prefix).items():
                 writer.add_scalar(key, value, reading.global_step, reading.ended_at)
+        writer.flush()
+
+    def send_run(self, run: Run) -> None:
+        writer, prefix = self._open(), self.context.prefix
+        for key, value in run_scalars(run, prefix).items():
+            writer.add_scalar(key, value, run.global_step)
+        for key, table in run_tables(run).items():
+            writer.add_text(f"{prefix}/{key}", markdown_table(*table), run.global_step)
         writer.flush()
 
     def retry_command(self, window: Path) -> str:

@@ -24,7 +24,7 @@ AXIS = "trainer/global_step"
 FINAL_WAIT_S = 30
 MAX_MERGED = 12
 MAX_KEPT = 2000
-_LAST_ROWS = "log the last rows to W&B; `stepsight summarize --wandb` can log a window or a live-*.csv later"
+_LAST_ROWS = "log the last rows to W&B; `stepsight summarize --wandb` can log their files later"
 
 
 def when_finishing(run: Any, call: Callable[[], None]) -> None:
@@ -84,7 +84,7 @@ class Rows:
 
     def __init__(self, run: Any) -> None:
         self._run, self._pid = run, os.getpid()
-        self._waiting: deque[dict[str, Any]] = deque()  # Windows' rows, for the user's next ones.
+        self._waiting: deque[dict[str, Any]] = deque()  # Those of windows and whole runs, for the user's next ones.
         self._buffers: defaultdict[str, ReadingBuffer] = defaultdict(ReadingBuffer)  # By the keys' prefix.
         self._on_axis: set[str] = set()  # The prefixes that `define_axis` has seen.
         self._joined_step: int | None = None  # The step of the latest row that was left uncommitted.

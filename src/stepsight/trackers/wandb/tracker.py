@@ -10,8 +10,10 @@ from typing import Any
 
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
+from stepsight.summary.run import Run
 from stepsight.system.classes import is_a
 from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send
+from stepsight.trackers.run import run_scalars, run_tables
 from stepsight.trackers.scalars import axis_step, finding_figures, scalars, words
 from stepsight.trackers.tables import charts, page, tables
 from stepsight.trackers.wandb.after_job import WandbReceiver, parse_run_path, resume_and_log
@@ -88,6 +90,17 @@ class WandbTracker(BaseTracker):
         for reading in readings:
             with self.context.warner.attempt("log live counters to W&B"):
                 self._rows.add_live(reading, self.context.prefix, self._may_commit())
+
+    def send_run(self, run: Run) -> None:
+        import wandb
+
+        prefix = self.context.prefix
+        row: dict[str, Any] = run_scalars(run, prefix)
+        self.run.summary.update(row)  # Shown at once, even if the row waits.
+        for key, table in run_tables(run).items():
+            row[f"{prefix}/{key}"] = wandb.Table(columns=table.columns, data=table.data)
+        self._rows.define_axis(f"{prefix}/run")
+        self._rows.add(row | {AXIS: run.global_step}, self._may_commit())
 
     def retry_command(self, window: Path) -> str:
         path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
