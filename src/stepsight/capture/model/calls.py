@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from stepsight.capture.ranges import Closer
 from stepsight.system import versions
@@ -51,20 +51,58 @@ def _compiler_is_tested() -> bool:
     return versions.numbers(sys.modules["torch"].__version__)[:2] in TESTED_COMPILERS
 
 
-class ModuleCalls:
-    """From `start` to `stop`, gives `on_call` each call, on its own thread. What that returns is called at its end."""
+class Follower(NamedTuple):
+    """Is given calls on their own threads. What it returns is called at the call's end.
 
-    def __init__(self, on_call: Callable[[Call], Closer | None]) -> None:
+    Attributes:
+        on_call: Gets each call of a module.
+        is_listening: Is asked before each. A call that no follower listens to costs a tenth as much.
+        on_compiled_function: Is told when a compiled function begins that belongs to no module.
+    """
+
+    on_call: Callable[[Call], Closer | None]
+    is_listening: Callable[[], bool] = lambda: True
+    on_compiled_function: Callable[[], Closer | None] = lambda: None
+
+
+def follow_calls(follower: Follower) -> Closer:
+    """Returns what stops the following. Ask `why_calls_are_hidden` first."""
+    calls = ModuleCalls.shared or ModuleCalls()
+    calls.add(follower)
+    return partial(calls.remove, follower)
+
+
+class ModuleCalls:
+    """Stands in `nn.Module` from when it gets its first follower until it loses its last."""
+
+    shared: ClassVar[ModuleCalls | None] = None
+
+    def __init__(self) -> None:
         import torch
 
-        self._torch, self._on_call = torch, on_call
+        self._torch = torch
+        self._followers: tuple[Follower, ...] = ()
         self._is_on = False
         self._compiled: dict[int, FrameType] = {}  # For each thread in compiled code, the frame that entered it.
-        self._closers: dict[int, Closer | None] = {}  # What ends those calls.
+        self._closers: dict[int, list[Closer | None]] = {}  # What ends those calls.
         self._undo = ExitStack()
 
-    def start(self) -> None:
-        self._is_on = True
+    def add(self, follower: Follower) -> None:
+        if not self._followers:
+            try:
+                self._start()
+            except BaseException:
+                self._stop()
+                raise
+        self._followers += (follower,)
+
+    def remove(self, follower: Follower) -> None:
+        self._followers = tuple(each for each in self._followers if each is not follower)
+        if not self._followers and ModuleCalls.shared is self:
+            self._stop()
+
+    def _start(self) -> None:
+        ModuleCalls.shared, self._is_on = self, True
         if _COMPILER not in sys.modules:
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
@@ -72,8 +110,8 @@ class ModuleCalls:
             self._follow_compiled_code(sys.modules[_COMPILER].eval_frame)
         self._settle()
 
-    def stop(self) -> None:
-        self._is_on = False
+    def _stop(self) -> None:
+        ModuleCalls.shared, self._is_on = None, False
         self._settle()
         self._undo.close()
 
@@ -87,7 +125,9 @@ class ModuleCalls:
         if module is None:
             return None
         compiled = vars(module).get(_ATTRIBUTE)  # `module.compile()` sets it.
-        if self._torch.compiler.is_compiling() or self._torch.jit.is_tracing():  # A range would end up in the graph.
+        if self._torch.compiler.is_compiling() or not self._listeners():
+            return compiled
+        if self._torch.jit.is_tracing():  # A range would end up in the graph.
             return compiled
         return partial(self._call, module, compiled or module._call_impl)
 
@@ -95,13 +135,17 @@ class ModuleCalls:
         vars(module)[_ATTRIBUTE] = compiled
 
     def _call(self, module: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        close = None
+        closers = []
         with attempt_quietly("begin a layer"):
-            close = self._on_call(Call(module, args, kwargs))
+            for follower in self._listeners():
+                closers.append(follower.on_call(Call(module, args, kwargs)))
         try:
             return run(*args, **kwargs)
         finally:
-            _end(close)
+            _end(closers)
+
+    def _listeners(self) -> list[Follower]:
+        return [each for each in self._followers if each.is_listening()]
 
     def _settle(self) -> None:
         setattr(self._torch.nn.Module, _ATTRIBUTE, self if self._is_on and not self._compiled else None)
@@ -131,17 +175,21 @@ class ModuleCalls:
         module = getattr(function, "__self__", None)  # Such as a LightningModule, whose `training_step` is compiled.
         if module is None:
             module = getattr(function, "__wrapped__", None)  # One of torch's own modules.
-        if isinstance(module, self._torch.nn.Module):
-            self._closers[thread] = self._on_call(Call(module, names["args"], names["kwargs"], is_compiled=True))
+        closers = self._closers[thread] = []
+        for follower in self._listeners():
+            if isinstance(module, self._torch.nn.Module):
+                closers.append(follower.on_call(Call(module, names["args"], names["kwargs"], is_compiled=True)))
+            else:
+                closers.append(follower.on_compiled_function())
 
     def _leave_compiled_code(self, thread: int) -> None:
         del self._compiled[thread]
         self._settle()
-        _end(self._closers.pop(thread, None))
+        _end(self._closers.pop(thread, []))
 
 
-def _end(close: Closer | None) -> None:
-    if close is not None:
+def _end(closers: list[Closer | None]) -> None:
+    for close in filter(None, reversed(closers)):
         with attempt_quietly("end a layer"):
             close()
 

@@ -12,7 +12,7 @@ from stepsight.capture import gpu_memory
 from stepsight.capture.backend import Backend
 from stepsight.capture.model import contents, setup
 from stepsight.capture.model.batches import BatchCounter
-from stepsight.capture.model.calls import Call, ModuleCalls, why_calls_are_hidden
+from stepsight.capture.model.calls import Call, Follower, follow_calls, why_calls_are_hidden
 from stepsight.capture.model.finder import ModelFinder
 from stepsight.capture.model.layers import LayerRanges
 from stepsight.capture.model.passes import ForwardPasses
@@ -44,7 +44,7 @@ class ModelRecorder:
         self._passes = ForwardPasses(partial(gpu_memory.allocated_bytes, self._gpu))
         self._usage = ModelUsage()
         self._layers: LayerRanges | None = None
-        self._calls: ModuleCalls | None = None  # While it follows them.
+        self._unfollow: Closer | None = None  # While it follows the modules' calls.
 
     def begin_last_timed_step(self) -> None:
         """A range needs its name as it opens, and that depends on whether the job has one model or several."""
@@ -60,9 +60,9 @@ class ModelRecorder:
             self._follow(partial(self._begin_layer, self._layers))
 
     def stop_following(self) -> None:
-        calls, self._calls = self._calls, None
-        if calls is not None:
-            calls.stop()
+        unfollow, self._unfollow = self._unfollow, None
+        if unfollow is not None:
+            unfollow()
 
     def mark_layers(self) -> None:
         if self._layers is not None:
@@ -103,8 +103,7 @@ class ModelRecorder:
         if reason := why_calls_are_hidden():
             self.notes = [_NO_LAYERS.format(reason)]
             return
-        self._calls = ModuleCalls(on_call)
-        self._calls.start()
+        self._unfollow = follow_calls(Follower(on_call))
 
     def _look_for_model(self, call: Call) -> Closer | None:
         return self._finder.begin(call) if threading.get_ident() == self._thread else None

@@ -1,0 +1,178 @@
+"""Hearing of a loop's fetches, backward passes and optimizer steps from torch itself.
+
+The hooks stay for the life of the process, since torch.compile would compile again if they came and went. They add
+no graph break: the compiler doesn't trace a fetch, a backward pass or a gradient scaler's step anyway, and where it
+traces an optimizer's step, the hook only leaves a note.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from stepsight.system.forks import in_forked_children
+
+NO_BATCH = object()  # What a fetch gave that found the end of its loader, or raised.
+
+
+class Listener(Protocol):
+    """Gets the events of a loop. An *update* is an optimizer's step, or one that a gradient scaler skipped.
+
+    Of events of one kind that nest, it gets only the outermost.
+    """
+
+    def follows_this_thread(self) -> bool: ...
+    def fail(self, error: Exception) -> None: ...
+    def begin_epoch(self, loader: Any) -> None: ...
+    def begin_fetch(self, iterator: Any) -> None: ...
+    def end_fetch(self, iterator: Any, batch: object) -> None: ...
+    def begin_backward(self) -> None: ...
+    def end_backward(self) -> None: ...
+    def begin_update(self) -> None: ...
+    def end_update(self, optimizer: Any) -> None: ...
+
+
+class Hooks:
+    """Passes torch's events on to `listener`. The process has one, `hooks`.
+
+    Attributes:
+        compiled_update: The optimizer whose step has run inside compiled code, until the listener is told of it.
+    """
+
+    def __init__(self) -> None:
+        self.listener: Listener | None = None
+        self.compiled_update: Any = None
+        self.are_installed = False
+        self._updating: int | None = None  # The outermost optimizer's id, during its step.
+        self._inside: set[Callable[..., Any]] = set()  # The wrapped functions that the loop's thread is in.
+
+    def install(self) -> None:
+        """It loads torch's compiler, as making an optimizer does."""
+        if self.are_installed:
+            return
+        self.are_installed = True
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+        from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+        self._wrap(torch.autograd, "backward", _begin_backward, _end_backward)
+        self._wrap(DataLoader, "__iter__", _begin_epoch, None)
+        self._wrap(_BaseDataLoaderIter, "__next__", _begin_fetch, _end_fetch)
+        self._wrap(torch.amp.GradScaler, "step", self._begin_scaled_update, self._end_scaled_update)
+        is_traced, tell = torch.compiler.is_dynamo_compiling, torch.compiler.disable(self._tell)
+
+        def before_update(optimizer: Any, args: object, kwargs: object) -> None:
+            if not is_traced():
+                tell(self._begin_update, optimizer)
+
+        def after_update(optimizer: Any, args: object, kwargs: object) -> None:
+            if is_traced():
+                self.compiled_update = optimizer  # The compiled code repeats this assignment at each run.
+            else:
+                tell(self._end_update, optimizer)
+
+        register_optimizer_step_pre_hook(before_update)
+        register_optimizer_step_post_hook(after_update)
+
+    def listen(self, listener: Listener | None) -> None:
+        self.listener = listener
+        self.compiled_update = self._updating = None
+        self._inside.clear()
+
+    def forget_failed_update(self) -> None:
+        """torch calls no hook after an optimizer's step that raised."""
+        self._updating = None
+
+    def report_compiled_update(self) -> None:
+        """That is done before any other event."""
+        self._tell(lambda listener: None)
+
+    def _wrap(self, owner: Any, name: str, before: Callable[..., None], after: Callable[..., None] | None) -> None:
+        """`before` gets the listener and the call's arguments, and `after` gets the call's result between those."""
+        function, uncompiled = getattr(owner, name), sys.modules["torch"].compiler.disable
+
+        @uncompiled
+        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+            if function in self._inside or not self._tell(before, *args, **kwargs):
+                return False
+            self._inside.add(function)
+            return True
+
+        @uncompiled
+        def leave(result: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._inside.discard(function)
+            if after is not None:
+                self._tell(after, result, *args, **kwargs)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.listener is None or not enter(args, kwargs):
+                return function(*args, **kwargs)
+            result = NO_BATCH
+            try:
+                result = function(*args, **kwargs)
+                return result
+            finally:
+                leave(result, args, kwargs)
+
+        setattr(owner, name, uncompiled(wrapper, recursive=False))
+
+    def _tell(self, event: Callable[..., None], /, *args: Any, **kwargs: Any) -> bool:
+        """Says whether there is a listener for this thread."""
+        if (listener := self.listener) is None:
+            return False
+        try:
+            if not listener.follows_this_thread():
+                return False
+            if (optimizer := self.compiled_update) is not None:
+                self.compiled_update = None
+                self._begin_update(listener, optimizer)
+                self._end_update(listener, optimizer)
+            event(listener, *args, **kwargs)
+        except Exception as error:
+            listener.fail(error)
+        return True
+
+    def _begin_update(self, listener: Listener, optimizer: Any) -> None:
+        if self._updating is None:
+            self._updating = id(optimizer)
+            listener.begin_update()
+
+    def _end_update(self, listener: Listener, optimizer: Any) -> None:
+        if self._updating == id(optimizer):
+            self._updating = None
+            listener.end_update(optimizer)
+
+    def _begin_scaled_update(self, listener: Listener, scaler: Any, /, optimizer: Any, *_: Any, **__: Any) -> None:
+        self._begin_update(listener, optimizer)
+
+    def _end_scaled_update(
+        self, listener: Listener, result: object, scaler: Any, /, optimizer: Any, *_: Any, **__: Any
+    ) -> None:
+        self._end_update(listener, optimizer)
+
+
+def _begin_backward(listener: Listener, /, *args: Any, **kwargs: Any) -> None:
+    listener.begin_backward()
+
+
+def _end_backward(listener: Listener, /, *args: Any, **kwargs: Any) -> None:
+    listener.end_backward()
+
+
+def _begin_epoch(listener: Listener, loader: Any) -> None:
+    listener.begin_epoch(loader)
+
+
+def _begin_fetch(listener: Listener, iterator: Any) -> None:
+    listener.begin_fetch(iterator)
+
+
+def _end_fetch(listener: Listener, batch: object, iterator: Any) -> None:
+    listener.end_fetch(iterator, batch)
+
+
+hooks = Hooks()
+in_forked_children(functools.partial(hooks.listen, None))
