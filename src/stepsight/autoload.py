@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from stepsight.config.launch import LAUNCH_VARIABLE, Launch
+from stepsight.frontends import auto
 from stepsight.system.messages import Warner
 from stepsight.system.switches import disabled
 
@@ -21,8 +22,6 @@ def add_to_torch() -> None:
     """Called once the job has imported torch."""
     if _is_wanted():
         with Warner().attempt("look for the job's steps"):
-            from stepsight.frontends import auto
-
             auto.start()
 
 
@@ -40,6 +39,7 @@ def callbacks() -> list[Any]:
             from stepsight.lightning import LauncherCallback
             from stepsight.session.ending import follow_spawned_workers
 
+            auto.stand_down()
             launch = Launch.read()
             if launch.repeat and launch.folder:
                 silence_loggers(launch.folder)

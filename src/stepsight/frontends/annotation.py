@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import nullcontext
 from threading import get_ident
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
+from stepsight import markers
 from stepsight.capture import ranges
 from stepsight.errors import SettingsError
 from stepsight.session.calls.call import CallRegistry, current_call
@@ -65,7 +66,13 @@ class _Block:
 
 
 class Annotation:
-    """What `annotate` returns: a context manager and a decorator. Any thread may use it."""
+    """What `annotate` returns: a context manager and a decorator. Any thread may use it.
+
+    Attributes:
+        phases: The built-in phases that the process has annotated itself. No front end need find those.
+    """
+
+    phases: ClassVar[set[str]] = set()
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -76,6 +83,8 @@ class Annotation:
             return
         calls, block = CallRegistry.current, _Block()
         with attempt_quietly("begin a phase"):
+            if self.name in markers.PHASES:
+                self.phases.add(self.name)
             call = number if (number := current_call.get()) in calls.open else None
             if call is not None and _is_helper_thread(calls, sys._getframe(1)):
                 block.leave = functools.partial(calls.leave, *calls.enter(call))

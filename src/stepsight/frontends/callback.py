@@ -7,6 +7,7 @@ from typing import Any
 from stepsight.config.options import Options
 from stepsight.config.settings import make_settings
 from stepsight.config.signatures import takes_options
+from stepsight.frontends import auto
 from stepsight.report.summary import Summary
 from stepsight.session.steps import StepDriver
 from stepsight.system.messages import Warner
@@ -38,6 +39,7 @@ class BaseCallback:
             driver.arm()
 
     def _attach(self, driver: StepDriver, steps: Any) -> None:
+        auto.stand_down()
         self._driver, self._steps = driver, steps
         if self._armed:
             self._armed = False

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import operator
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from stepsight.config.options import Options
 from stepsight.config.settings import make_settings
 from stepsight.config.signatures import takes_options
+from stepsight.frontends import auto
+from stepsight.frontends.auto.driver import LoopDriver
+from stepsight.frontends.batches import Batches
 from stepsight.report.summary import Summary
 from stepsight.session.ending import WindowDone
 from stepsight.session.steps import StepDriver
@@ -38,7 +41,8 @@ class Profiler:
         self._driver: StepDriver | None = None
         if not disabled():
             with Warner().attempt("set up profiling"):
-                self._driver = StepDriver(settings, self.summaries, setup={"framework": "loop"})
+                auto.stand_down()
+                self._driver = LoopDriver(settings, self.summaries)
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
 
@@ -81,8 +85,14 @@ class Profiler:
             raise
         driver.end_step()
 
-    def steps(self, batches: Iterable[_T]) -> Iterator[_T]:
-        """Yield the batches. Each fetch, as the phase `data`, and the loop's body make one step."""
+    def steps(self, batches: Iterable[_T]) -> Batches[_T]:
+        """Yield the batches. Each fetch, as the phase `data`, and the loop's body make one step.
+
+        The result has the `len()` of `batches`, if they have one.
+        """
+        return Batches(self._steps(batches), batches)
+
+    def _steps(self, batches: Iterable[_T]) -> Generator[_T, None, None]:
         driver = self._driver
         if driver is None:
             yield from batches

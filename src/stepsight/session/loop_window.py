@@ -107,10 +107,6 @@ class LoopWindow(Window):
         self.notes += self.model.notes
         return super()._stop()
 
-    def leave_to_parent(self) -> None:
-        self.model.stop_following()
-        super().leave_to_parent()
-
     def _mark_job(self) -> None:
         self.model.mark_layers()
         self.job_facts = self.model.facts() | self.job_facts  # What the front end says comes first.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _BASELINE_STEPS = 10
 
@@ -16,6 +16,12 @@ class Schedule:
     skip: int | None  # With None, no window is scheduled.
     count: int
     every: int | None = None
+
+    def for_run_from(self, first_step: int) -> Schedule:
+        """A resumed run that begins after its only window counts `skip` from where it begins."""
+        if self.skip is None or self.upcoming(first_step) is not None:
+            return self
+        return replace(self, skip=first_step + self.skip)
 
     def starting_from(self, step: int) -> range | None:
         """The first window that starts at this step or later."""

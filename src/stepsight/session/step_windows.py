@@ -145,6 +145,12 @@ class StepWindows:
                 self._session.results.gather(window.shared_folder, self.ranks.chosen)
         self.deliver()
 
+    def close_for_pause(self, why: str) -> None:
+        """A window that has had no step yet opens again after the pause."""
+        if self.window is not None and not self.window.has_steps and not self.ranks.merges:
+            self._last_tried = None
+        self.close(why)
+
     def deliver(self, timeout_s: float = 0) -> None:
         if self._session.deliver(timeout_s):
             self.baseline.pause()  # The time that logging took is not the job's.
@@ -157,9 +163,5 @@ class StepWindows:
             return
         session.window_is_owed = False
         if steps := session.schedule.upcoming(first):
-            cause = f"ended after {steps_run} steps, before its window at step {steps.start}"
-            if advise:
-                cause += ". Lower skip"
-        else:
-            cause = f"began at step {first}, after its window at step {session.schedule.skip}. Raise skip, or set every"
-        session.warner.warn(f"nothing was recorded: {self._stage or 'the run'} {cause}.")
+            cause = f"{self._stage or 'the run'} ended after {steps_run} steps, before its window at step {steps.start}"
+            session.warner.warn(f"nothing was recorded: {cause}.{' Lower skip.' if advise else ''}")

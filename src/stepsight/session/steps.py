@@ -300,7 +300,7 @@ class StepDriver:
         if window is None:
             self._windows.deliver()
         elif window.paused_at is not None and time.monotonic() - window.paused_at > MAX_PAUSE_S:
-            self._windows.close(f"the job paused for over {MAX_PAUSE_S} s")
+            self._windows.close_for_pause(f"the job paused for over {MAX_PAUSE_S} s")
 
     @_guarded
     def interrupt(self, why: str) -> None:
@@ -339,6 +339,7 @@ class StepDriver:
         atexit.register(self._close_at_exit)
         if self._windows.first_number is None:
             self._windows.first_number = number
+            session.schedule = session.schedule.for_run_from(number)
         ranks = find_ranks(session.launch, self._settings.ranks, self._rank, self._world_size, session.warner)
         self._windows.ranks, self._rank = ranks, ranks.rank
         if ranks.is_first:

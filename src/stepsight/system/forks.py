@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def in_forked_children(undo: Callable[[], None]) -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=undo_quietly)
+
+
+def at_worker_exit(call: Callable[[], None]) -> None:
+    """If this process is one of `multiprocessing`'s, which skip `atexit`, have it call this as it ends."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, call, exitpriority=100)
 
 
 def is_forked() -> bool:

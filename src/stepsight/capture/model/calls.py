@@ -15,16 +15,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from stepsight.capture.ranges import Closer
 from stepsight.system import versions
+from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import attempt_quietly
 from stepsight.system.stacks import innermost_frames
 
 TESTED_COMPILERS = ([2, 11], [2, 12], [2, 13], [2, 14])
 _ATTRIBUTE = "_compiled_call_impl"
 _COMPILER = "torch._dynamo"
+
+_calls: ModuleCalls | None = None  # The latest.
 
 
 class Call(NamedTuple):
@@ -67,42 +70,43 @@ class Follower(NamedTuple):
 
 def follow_calls(follower: Follower) -> Closer:
     """Returns what stops the following. Ask `why_calls_are_hidden` first."""
-    calls = ModuleCalls.shared or ModuleCalls()
-    calls.add(follower)
-    return partial(calls.remove, follower)
+    global _calls
+    if _calls is None or not _calls.followers:
+        _calls = ModuleCalls()
+    _calls.add(follower)
+    return partial(_calls.remove, follower)
 
 
 class ModuleCalls:
     """Stands in `nn.Module` from when it gets its first follower until it loses its last."""
 
-    shared: ClassVar[ModuleCalls | None] = None
-
     def __init__(self) -> None:
         import torch
 
         self._torch = torch
-        self._followers: tuple[Follower, ...] = ()
+        self.followers: tuple[Follower, ...] = ()
         self._is_on = False
         self._compiled: dict[int, FrameType] = {}  # For each thread in compiled code, the frame that entered it.
         self._closers: dict[int, list[Closer | None]] = {}  # What ends those calls.
         self._undo = ExitStack()
 
     def add(self, follower: Follower) -> None:
-        if not self._followers:
+        if not self.followers:
             try:
                 self._start()
             except BaseException:
                 self._stop()
                 raise
-        self._followers += (follower,)
+        self.followers += (follower,)
 
     def remove(self, follower: Follower) -> None:
-        self._followers = tuple(each for each in self._followers if each is not follower)
-        if not self._followers and ModuleCalls.shared is self:
+        had_followers = bool(self.followers)
+        self.followers = tuple(each for each in self.followers if each is not follower)
+        if had_followers and not self.followers:
             self._stop()
 
     def _start(self) -> None:
-        ModuleCalls.shared, self._is_on = self, True
+        self._is_on = True
         if _COMPILER not in sys.modules:
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
@@ -111,7 +115,7 @@ class ModuleCalls:
         self._settle()
 
     def _stop(self) -> None:
-        ModuleCalls.shared, self._is_on = None, False
+        self._is_on = False
         self._settle()
         self._undo.close()
 
@@ -145,7 +149,7 @@ class ModuleCalls:
             _end(closers)
 
     def _listeners(self) -> list[Follower]:
-        return [each for each in self._followers if each.is_listening()]
+        return [each for each in self.followers if each.is_listening()]
 
     def _settle(self) -> None:
         setattr(self._torch.nn.Module, _ATTRIBUTE, self if self._is_on and not self._compiled else None)
@@ -204,3 +208,12 @@ def _threads_in_compiled_code() -> dict[int, FrameType]:
                 found[thread] = frame
             frame = frame.f_back
     return found
+
+
+def _leave_to_parent() -> None:
+    if _calls is not None:
+        for follower in _calls.followers:
+            _calls.remove(follower)
+
+
+in_forked_children(_leave_to_parent)

@@ -16,6 +16,8 @@ from stepsight.system.forks import in_forked_children
 
 NO_BATCH = object()  # What a fetch gave that found the end of its loader, or raised.
 
+_Event = Callable[..., None]
+
 
 class Listener(Protocol):
     """Gets the events of a loop. An *update* is an optimizer's step, or one that a gradient scaler skipped.
@@ -32,6 +34,10 @@ class Listener(Protocol):
     def end_backward(self) -> None: ...
     def begin_update(self) -> None: ...
     def end_update(self, optimizer: Any) -> None: ...
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 class Hooks:
@@ -57,10 +63,10 @@ class Hooks:
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
         from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-        self._wrap(torch.autograd, "backward", _begin_backward, _end_backward)
-        self._wrap(DataLoader, "__iter__", _begin_epoch, None)
-        self._wrap(_BaseDataLoaderIter, "__next__", _begin_fetch, _end_fetch)
-        self._wrap(torch.amp.GradScaler, "step", self._begin_scaled_update, self._end_scaled_update)
+        self.wrap(torch.autograd, "backward", _begin_backward, _end_backward)
+        self.wrap(DataLoader, "__iter__", _begin_epoch)
+        self.wrap(_BaseDataLoaderIter, "__next__", _begin_fetch, _end_fetch)
+        self.wrap(torch.amp.GradScaler, "step", self._begin_scaled_update, self._end_scaled_update)
         is_traced, tell = torch.compiler.is_dynamo_compiling, torch.compiler.disable(self._tell)
 
         def before_update(optimizer: Any, args: object, kwargs: object) -> None:
@@ -87,24 +93,23 @@ class Hooks:
 
     def report_compiled_update(self) -> None:
         """That is done before any other event."""
-        self._tell(lambda listener: None)
+        self._tell(_ignore)
 
-    def _wrap(self, owner: Any, name: str, before: Callable[..., None], after: Callable[..., None] | None) -> None:
+    def wrap(self, owner: Any, name: str, before: _Event = _ignore, after: _Event = _ignore) -> None:
         """`before` gets the listener and the call's arguments, and `after` gets the call's result between those."""
         function, uncompiled = getattr(owner, name), sys.modules["torch"].compiler.disable
 
-        @uncompiled
         def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
             if function in self._inside or not self._tell(before, *args, **kwargs):
                 return False
             self._inside.add(function)
             return True
 
-        @uncompiled
         def leave(result: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._inside.discard(function)
-            if after is not None:
-                self._tell(after, result, *args, **kwargs)
+            self._tell(after, result, *args, **kwargs)
+
+        enter, leave = uncompiled(enter), uncompiled(leave)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -119,7 +124,7 @@ class Hooks:
 
         setattr(owner, name, uncompiled(wrapper, recursive=False))
 
-    def _tell(self, event: Callable[..., None], /, *args: Any, **kwargs: Any) -> bool:
+    def _tell(self, event: _Event, /, *args: Any, **kwargs: Any) -> bool:
         """Says whether there is a listener for this thread."""
         if (listener := self.listener) is None:
             return False

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import sys
 import threading
 
 from stepsight.config.settings import Settings
+from stepsight.frontends import auto
 from stepsight.report.summary import Summary
 from stepsight.session.calls.call import CallRegistry
 from stepsight.session.calls.driver import CallDriver
-from stepsight.system.forks import in_forked_children
+from stepsight.system.forks import at_worker_exit, in_forked_children
 from stepsight.system.messages import Warner, warn
 from stepsight.trackers.wandb.own_run import OwnRun
 
@@ -27,6 +27,7 @@ _server_run = OwnRun()
 def configure(settings: Settings, has_options: bool) -> None:
     """The last decorator to give options sets them for all, and calls are then counted from zero again."""
     global _settings, _has_options
+    auto.stand_down()
     with _lock:
         if _settings is not None and (not has_options or settings == _settings):
             _has_options = _has_options or has_options
@@ -71,11 +72,7 @@ def _close_at_exit() -> None:
     """Exit handlers run last to first, so this one is registered anew, after those of the job's trackers."""
     atexit.unregister(_close)
     atexit.register(_close)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize  # Its workers skip atexit.
-
-        Finalize(None, _close, exitpriority=100)
+    at_worker_exit(_close)
 
 
 def _leave_to_parent() -> None:
