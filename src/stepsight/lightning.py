@@ -69,9 +69,10 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
             self._start(trainer, "validate")
-        elif self._steps is not None:
+        elif self._driver is not None:
             with self._warner.attempt("mark validation"):
                 self._steps.pause()
+                self._driver.begin_validation()
                 self._validation = ranges.begin("validation")
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
@@ -98,6 +99,8 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
             self._finish()
+        elif self._driver is not None:
+            self._driver.end_validation()
         self._end_validation()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -81,10 +81,11 @@ def test_a_servers_collection_is_named():
     assert findings("stepsight-out")["gc-pause"]["evidence"]["line"] == "job.py:7 in handle"
 
 
-def test_the_collector_is_watched_only_in_the_timed_steps():
+def test_a_window_adds_its_collector_callback_to_the_runs_only_in_the_timed_steps():
     before = len(gc.callbacks)
     with stepsight.Profiler(skip=2, count=2, trackers=[]) as profiler:
-        assert [len(gc.callbacks) - before for _ in profiler.steps(range(6))] == [0, 0, 1, 1, 0, 0]
+        assert [len(gc.callbacks) - before for _ in profiler.steps(range(6))] == [1, 1, 2, 2, 1, 1]
+    assert len(gc.callbacks) == before
 
 
 def test_collections_inside_compiled_code_compile_nothing_more():

@@ -107,7 +107,7 @@ def test_a_run_that_ends_before_its_window_says_so(steps, capsys):
     with Profiler(skip=2) as profiler:
         list(profiler.steps(each for each in range(steps)))
     assert f"ended after {steps} steps, before its window at step 2" in capsys.readouterr().err
-    assert list(Path().glob("stepsight-out/*")) == []
+    assert list(Path().glob("stepsight-out/*/*")) == []
 
 
 @pytest.mark.provokes("StepsightError")

@@ -24,7 +24,7 @@ _HIDDEN_FILES = (
     "<frozen",
     "<eval_with",
 )
-_SESSION_FILES = str(Path(__file__).parents[1] / "session") + os.sep
+SESSION_FILES = str(Path(__file__).parents[1] / "session") + os.sep
 _COMPILER_CACHE = f"{os.sep}torchinductor_"
 # These run the job's loop, and call back into its code.
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "transformers", "accelerate")
@@ -65,7 +65,7 @@ def job_line(frame: FrameType | None, caller: Caller = _ANY_CALLER) -> str | Non
     is_in_trainer = False
     while frame is not None:
         package = _package_of(frame.f_code.co_filename)
-        if called is None and frame.f_code.co_filename.startswith(_SESSION_FILES):
+        if called is None and frame.f_code.co_filename.startswith(SESSION_FILES):
             return None  # The window's own bookkeeping is no fault of the line that begins a step.
         if package in (_OWN, caller.package):
             break

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from stepsight import markers
 from stepsight.capture import ranges
 from stepsight.errors import SettingsError
+from stepsight.live.run.annotations import note_annotation
 from stepsight.session.calls.call import CallRegistry, current_call
 from stepsight.system.generators import first_step, running_loop
 from stepsight.system.messages import attempt_quietly
@@ -89,6 +90,7 @@ class Annotation:
             if call is not None and _is_helper_thread(calls, sys._getframe(1)):
                 block.leave = functools.partial(calls.leave, *calls.enter(call))
             block.range = None if disabled() else ranges.begin(self.name, call)
+            note_annotation(self.name, begins=True)
         self._open.append(block)
 
     def __exit__(self, *exception: object) -> None:
@@ -101,6 +103,7 @@ class Annotation:
             ranges.end(block.range)
             if block.leave is not None:
                 block.leave()
+            note_annotation(self.name, begins=False)
 
     def __call__(self, function: _F) -> _F:
         """Wrap a function in one of the same kind, so that the range lasts as long as its body runs."""

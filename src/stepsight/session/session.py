@@ -158,9 +158,9 @@ class Session:
             release_freed_memory()  # Since the window, the job's small allocations have spread over what it freed.
         return delivered
 
-    def publish_run(self, run: Run) -> None:
+    def publish_run(self, run: Run, where_saved: str) -> None:
         """Called once at a run's end, on rank zero, after its last window and before the trackers are flushed."""
-        say(closing_text(run))
+        say(f"{closing_text(run)}\n  {where_saved}")
         self.trackers.log_run(run)
 
     def release_sigterm_if_idle(self) -> None:

@@ -16,7 +16,7 @@ from stepsight import markers
 from stepsight.capture import device, ranges
 from stepsight.config.settings import Settings
 from stepsight.live.run.clock import RunClock
-from stepsight.live.run.ledger import Event
+from stepsight.live.run.laps import Event
 from stepsight.report.summary import Summary
 from stepsight.session.ending import end_job
 from stepsight.session.ranks import find_ranks
@@ -113,6 +113,7 @@ class StepDriver:
     def leave_to_parent(self) -> None:
         """Called in a forked child. If the child goes on to mark steps, it begins a run of its own."""
         _inherited.append((self.session, self._windows.baseline, self.ranges))
+        self.run_clock.unhook()
         was_armed = self.session.triggers.reason is not None
         self._reset_process_state()
         if self._windows.first_number is not None:
@@ -154,7 +155,7 @@ class StepDriver:
             return False
         self._next_number, self._position = number, (number, global_step)
         self.ranges.in_step = self._in_idle_step = True
-        self.run_clock.note(Event.STEP, number)
+        self.run_clock.note((time.perf_counter(), Event.STEP, number))
         self._meter.begin_step()
         return True
 
@@ -170,7 +171,7 @@ class StepDriver:
         self._end_job_if_done()
         self._windows.follow_schedule(*self._position)
         self.marking = self._tool_listens or Window.active is not None
-        self.run_clock.note(Event.STEP if Window.active is None else Event.PROFILED_STEP, number)
+        self.run_clock.note((time.perf_counter(), Event.STEP if Window.active is None else Event.PROFILED_STEP, number))
         if Window.active is None:
             self._meter.begin_step()
         self.ranges.begin_step(number, marked=self.marking)
@@ -178,44 +179,40 @@ class StepDriver:
         busy = self.marking or self.session.results.pending or watches_each_step
         self._idle_steps = range(0) if busy else self._windows.unscheduled
 
+    @_guarded
     def set_phase(self, name: str | None) -> None:
         """Report `data` in every step, and the other phases at least while `marking`."""
         step = self.ranges
         if step.in_step and (name == "data") != (step.phase == "data"):
-            self.run_clock.note(Event.FETCH if name == "data" else Event.FETCHED)
+            self.run_clock.note((time.perf_counter(), Event.FETCH if name == "data" else Event.FETCHED, 0))
             self._meter.set_fetching(name == "data")
         if self._in_idle_step:
             step.phase = name
-        else:
-            self._set_phase(name)
-
-    @_guarded
-    def _set_phase(self, name: str | None) -> None:
-        self.ranges.set_phase(name)
+            return
+        step.set_phase(name)
         if self._windows.baseline.is_timing:
             self._windows.baseline.set_phase(name)
 
-    @property
-    def times_fetches(self) -> bool:
-        """Whether the phase `data` is wanted in this step, even if it is not `marking`."""
-        return self._windows.baseline.is_timing
-
+    @_guarded
     def begin_validation(self) -> None:
         """This and the next three only keep the run's books. They may be repeated or unmatched, in a step or not."""
-        self.run_clock.note(Event.VALIDATION)
+        self.run_clock.note((time.perf_counter(), Event.VALIDATION, 0))
         self._meter.pause("validation")
 
+    @_guarded
     def end_validation(self) -> None:
         """The next step's start ends a validation too."""
-        self.run_clock.note(Event.VALIDATED)
+        self.run_clock.note((time.perf_counter(), Event.VALIDATED, 0))
         self._meter.resume("validation")
 
+    @_guarded
     def begin_checkpoint(self) -> None:
-        self.run_clock.note(Event.CHECKPOINT)
+        self.run_clock.note((time.perf_counter(), Event.CHECKPOINT, 0))
         self._meter.pause("checkpoint")
 
+    @_guarded
     def end_checkpoint(self) -> None:
-        self.run_clock.note(Event.CHECKPOINTED)
+        self.run_clock.note((time.perf_counter(), Event.CHECKPOINTED, 0))
         self._meter.resume("checkpoint")
 
     @_guarded
@@ -237,7 +234,7 @@ class StepDriver:
         if not self._in_idle_step:
             self._end_step()
             return
-        self.run_clock.note(Event.STEP_DONE)
+        self.run_clock.note((time.perf_counter(), Event.STEP_DONE, 0))
         self.ranges.in_step = self._in_idle_step = False
         self.ranges.phase = None
         self._next_number += 1
@@ -252,16 +249,16 @@ class StepDriver:
         window, number = self._windows.window, self._next_number
         if window is None:
             self._next_number += 1
-            self.run_clock.note(Event.STEP_DONE)
+            self.run_clock.note((time.perf_counter(), Event.STEP_DONE, 0))
             if (seconds := self._windows.baseline.end_step()) is not None:
                 self.session.triggers.add_step_time("steps", seconds)
             self.ranges.end_step()
         elif window.lost_its_step:
-            self.run_clock.note(Event.STEP_DONE)
+            self.run_clock.note((time.perf_counter(), Event.STEP_DONE, 0))
             self._abandon_step(ran=True)
         else:
             self._next_number += 1
-            self.run_clock.note(Event.STEP_DONE)
+            self.run_clock.note((time.perf_counter(), Event.STEP_DONE, 0))
             if number == window.steps[-1] and not window.backend.sees_gpu:
                 device.synchronize()  # Inside the step, or the CPU's clock would miss the end of the GPU's work.
             self.ranges.end_step()
@@ -280,7 +277,7 @@ class StepDriver:
     @_guarded
     def pause(self) -> None:
         """The time until the next step belongs to no step."""
-        self.run_clock.note(Event.PAUSE)
+        self.run_clock.note((time.perf_counter(), Event.PAUSE, 0))
         self._meter.pause("pause")
         self._windows.baseline.pause()
         window = self._windows.window
@@ -323,6 +320,7 @@ class StepDriver:
             self._end_run(error, timeout_s)
         finally:
             self.session.sigterm.set_wanted(False)
+            self.run_clock.release()
 
     def close_at_sigterm(self) -> None:
         self._close_at_exit(HURRIED_WAIT_S)
@@ -346,6 +344,11 @@ class StepDriver:
             session.advise_on_tool()
             session.triggers.listen(session.warner)
             session.trackers.expect_run(self.close)
+        with session.warner.attempt("follow the whole run"):
+            if self._rank or session.launch.repeat or session.launch.ncu_socket:  # The time under ncu is mostly ncu's.
+                self.run_clock.stand_down()
+            else:
+                self.run_clock.start(session.out_dir, session.warner)
         session.live.start(self._rank, has_steps=True)
         # The launcher's nsys records only in windows, but another rank may have opened one.
         only_in_windows = session.launch.nsys is not None and ranks.world_size == 1
@@ -363,6 +366,9 @@ class StepDriver:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             timeout_s = min(timeout_s, HURRIED_WAIT_S)
         self._windows.deliver(timeout_s)
+        with session.warner.attempt("report the whole run"):
+            if run := self.run_clock.stop(None if error is None else type(error).__name__):
+                session.publish_run(run, self.run_clock.where_saved)
         session.flush_trackers(process_ends=False)  # A spawned worker may end without running its exit handlers.
         session.mention_unfinished_analysis()
 
@@ -384,7 +390,7 @@ class StepDriver:
         if not self.ranges.in_step:
             return
         self._in_idle_step = False
-        self.run_clock.note(Event.STEP_CUT if ran else Event.NO_STEP)
+        self.run_clock.note((time.perf_counter(), Event.STEP_CUT if ran else Event.NO_STEP, 0))
         self._meter.drop_step()
         if ran:
             self._next_number += 1

@@ -61,7 +61,7 @@ class Run(Struct, kw_only=True):
     first_step: int
     last_step: int
     global_step: int  # The last step's place on the tracker's axis.
-    step_ms: float | None = None  # The mean, with its data, and without stalls, warm-up and profiled steps.
+    step_ms: float | None = None  # The mean of `steps` and `data`, without stalls, warm-up and profiled steps.
     time: Parts
     warm_up_s: float = 0.0  # Of `time.other`: by how much the first step was longer than the rest.
     stepsight_s: float = 0.0  # Of `time.other`: opening and closing windows, and waiting for their summaries.
@@ -82,9 +82,7 @@ class Run(Struct, kw_only=True):
                 )
             return msgspec.convert(stored, cls)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise StepsightError(
-                f"the run's file is damaged ({error}). Copy it again from the out_dir."
-            ) from None
+            raise StepsightError(f"the run's file is damaged ({error}). Copy it again from the out_dir.") from None
 
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self)).decode() + "\n"

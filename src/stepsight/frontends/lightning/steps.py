@@ -23,6 +23,7 @@ _STAGES = {
     "test": ("test_next", "test_step", "test"),
     "predict": ("predict_next", "predict_step", "predict"),
 }
+_CHECKPOINT = "save_checkpoint"
 _FOLLOW = "follow Lightning's loop"
 _MODULE, _STRATEGY = "[LightningModule]", "[Strategy]"
 
@@ -92,6 +93,7 @@ class LightningSteps:
             "optimizer_step": _Handler(self._before_optimizer, (_MODULE, "optimizer_step")),
             "on_before_optimizer_step": _Handler(partial(driver.set_phase, "optimizer")),
             "on_predict_epoch_end": _Handler(self.pause),
+            _CHECKPOINT: _Handler(driver.begin_checkpoint, _CHECKPOINT),
         }
         stops = {
             fetch: _Handler(partial(self._leave, "data")),
@@ -100,13 +102,13 @@ class LightningSteps:
             "on_before_backward": _Handler(partial(self._enter, "backward"), _MODULE),
             "optimizer_step": _Handler(self._after_optimizer, (_MODULE, "optimizer_step")),
             f"on_{word}_batch_end": _Handler(self._after_batch, _MODULE),
+            _CHECKPOINT: _Handler(driver.end_checkpoint, _CHECKPOINT),
         }
         self._names_with_phases = tuple(starts), tuple(stops)
         self._names_without_phases = (
-            (fetch, f"{callback.state_key}.on_{word}_batch_start", "on_predict_epoch_end"),
-            (f"on_{word}_batch_end",),
+            (fetch, f"{callback.state_key}.on_{word}_batch_start", "on_predict_epoch_end", _CHECKPOINT),
+            (fetch, f"on_{word}_batch_end", _CHECKPOINT),
         )
-        self._names_with_fetch = self._names_without_phases[0], (fetch, f"on_{word}_batch_end")
         self._start = _ProfilerPatch(trainer.profiler, "start", starts, driver)
         self._stop = _ProfilerPatch(trainer.profiler, "stop", stops, driver)
         patches: list[MethodPatch] = [self._start, self._stop]
@@ -145,8 +147,8 @@ class LightningSteps:
         self._driver.begin_step(number, global_step=loop._batches_that_stepped)
         # Under manual optimization torch.compile traces the patches, and would compile again if their names changed.
         if self._trainer.lightning_module.automatic_optimization:
-            names = self._names_with_fetch if self._driver.times_fetches else self._names_without_phases
-            self._start.names, self._stop.names = self._names_with_phases if self._driver.marking else names
+            names = self._names_with_phases if self._driver.marking else self._names_without_phases
+            self._start.names, self._stop.names = names
 
     def _end_step(self) -> None:
         self._batch = "none"
@@ -154,8 +156,8 @@ class LightningSteps:
 
     def _before_fetch(self) -> None:
         self._begin_step()
-        if self._driver.marking or self._driver.times_fetches:
-            self._enter("data")
+        self._outer["data"] = self._driver.ranges.phase
+        self._driver.set_phase("data")
 
     def _before_batch(self) -> None:
         if not self._driver.ranges.in_step or self._batch == "done":

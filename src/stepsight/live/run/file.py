@@ -1,0 +1,37 @@
+"""`RunFile`: one run's run-*.json."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stepsight.summary.run import Run
+
+
+class RunFile:
+    """Is replaced whole at each save, so that a reader, or a kill, never finds half of it.
+
+    Attributes:
+        outcome: A sentence on the latest save. A full disk is worth no warning, since the next save may work.
+    """
+
+    def __init__(self, out_dir: Path) -> None:
+        # Jobs in containers can share a folder, a second and a process id.
+        self._file = out_dir / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
+        self.outcome = "It has not been saved: the disk doesn't answer."
+
+    def save(self, run: Run | None) -> None:
+        if run is None:
+            return
+        unfinished = self._file.with_name(f".{self._file.stem}.tmp")
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.write_text(run.to_json(), encoding="utf-8")
+            unfinished.replace(self._file)
+            self.outcome = f"Saved in {self._file}"
+        except OSError as error:
+            self.outcome = f"It could not be saved in {self._file.parent}: {error.strerror}."
+            with suppress(OSError):
+                unfinished.unlink()
