@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (Path(__file__).parent.parent / "constraints-oldest.txt").read_text()))
-PACKAGES = ("lightning", "pytorch-lightning", "wandb")
+PACKAGES = ("lightning", "pytorch-lightning", "transformers", "accelerate", "wandb")
 
 if __name__ == "__main__":
     for name in PACKAGES:

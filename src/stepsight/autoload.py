@@ -29,7 +29,12 @@ def add_to_transformers() -> None:
     """Called once the job has imported `transformers.trainer`."""
     if _is_wanted():
         with Warner().attempt("add the transformers callback"):
-            pass
+            from stepsight.frontends.huggingface.trial import silence_trackers
+            from stepsight.huggingface import add_to_every_trainer
+
+            add_to_every_trainer()
+            if Launch.read().repeat:
+                silence_trackers()
 
 
 def callbacks() -> list[Any]:

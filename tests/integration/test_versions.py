@@ -13,7 +13,7 @@ from stepsight.system.versions import OLDEST, too_old
 
 def test_the_floors_are_those_that_are_tested_and_documented():
     floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)', (ROOT / "pyproject.toml").read_text()))
-    assert (floors["lightning"], floors["wandb"]) == (OLDEST["lightning"], OLDEST["wandb"])
+    assert all(floors[name] == OLDEST[name] for name in ("lightning", "transformers", "accelerate", "wandb"))
     assert all(PINS[name] in (OLDEST[name], f"{OLDEST[name]}.0") for name in PACKAGES)
     page = (ROOT / "docs/versions.md").read_text()
     for name, version in OLDEST.items():
@@ -42,8 +42,12 @@ def test_doctor_names_a_tool_that_is_too_old(name, says, status, monkeypatch):
 
 
 def test_doctor_names_a_package_that_is_too_old(monkeypatch):
-    assert (doctor._lightning().status, doctor._wandb().status) == ("ok", "ok")
-    monkeypatch.setattr(doctor, "_version", {"pytorch-lightning": "1.9.5", "wandb": "0.16.6"}.get)
+    assert (doctor._lightning().status, doctor._transformers().status, doctor._wandb().status) == ("ok", "ok", "ok")
+    old = {"pytorch-lightning": "1.9.5", "transformers": "4.45.2", "torch": "2.2.2", "wandb": "0.16.6"}
+    monkeypatch.setattr(doctor, "_version", old.get)
+    monkeypatch.setattr(doctor, "_TORCH_PROBE", "print('2.2.2+cpu None False')")
+    assert "torch 2.2.2+cpu is older than 2.4" in doctor._torch(has_gpu=False)[0].found
+    assert "transformers 4.45.2 is older than 4.46.1" in doctor._transformers().found
     assert "pytorch-lightning 1.9.5 is older than 2.3" in doctor._lightning().found
     assert "wandb 0.16.6 is older than 0.19.10" in doctor._wandb().found
 

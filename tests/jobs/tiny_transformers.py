@@ -39,8 +39,8 @@ class Stream(torch.utils.data.IterableDataset):
         return (Samples(8)[index] for index in range(8))
 
 
-def trainer(*callbacks, model=None, data=None, **options):
+def trainer(*callbacks, model=None, data=None, kind=Trainer, **options):
     defaults = {"max_steps": 8, "per_device_train_batch_size": 2, "save_strategy": "no", "report_to": []}
     arguments = TrainingArguments("trainer", use_cpu=True, disable_tqdm=True, **defaults | options)
     data = Samples(64) if data is None else data
-    return Trainer(model or Model(), arguments, train_dataset=data, eval_dataset=Samples(2), callbacks=list(callbacks))
+    return kind(model or Model(), arguments, train_dataset=data, eval_dataset=Samples(2), callbacks=list(callbacks))

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from stepsight import markers
 from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture, rows_named
+from stepsight.system.versions import numbers
 
 Framework = Literal["lightning", "transformers", "loop", "serving"]
 Precision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]  # Lightning's names.
@@ -70,6 +71,11 @@ class Job:
     @property
     def only_infers(self) -> bool:
         return self.is_serving or self.trains is False
+
+    def has_transformers_before(self, version: str) -> bool:
+        """False where the capture doesn't say."""
+        found = numbers(self.recorded.get("transformers_version", ""))
+        return bool(found) and found < numbers(version)
 
 
 def job_of(capture: Capture, scope: Scope, marks: list[str]) -> Job:

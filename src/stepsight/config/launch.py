@@ -40,7 +40,7 @@ class Launch:
         ncu_attaches: Whether ncu attaches only when the window opens.
         launcher_reports: Whether the launcher completes the summary, and so is the one to show and log it.
         repeat: Whether the job is being run again, only for ncu to measure it.
-        no_checkpoints: Whether Lightning must write no checkpoint, because the job is run more than once.
+        no_checkpoints: Whether a Trainer must write no checkpoint, because the job is run more than once.
         forked_under_nsys: Whether this process was forked from a job under nsys, which doesn't follow a fork.
     """
 

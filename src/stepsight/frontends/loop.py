@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import time
+import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -22,6 +23,7 @@ from stepsight.system.messages import Warner
 from stepsight.system.switches import disabled
 
 _T = TypeVar("_T")
+profilers: weakref.WeakSet[Profiler] = weakref.WeakSet()  # While a script has one, it marks its own steps.
 
 
 class Profiler:
@@ -45,6 +47,7 @@ class Profiler:
                 self._driver = LoopDriver(settings, self.summaries)
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
+        profilers.add(self)
 
     def __enter__(self) -> Profiler:
         return self

@@ -31,11 +31,12 @@ class MethodPatch:
 
 
 def install_all(patches: Iterable[MethodPatch]) -> list[MethodPatch]:
-    """Install them all or, if one fails, none."""
-    made = list(patches)
+    """Install them all or, if one fails, none. A generator's patch can go over one that it gave earlier."""
+    made = []
     with ExitStack() as undo:
-        for patch in made:
+        for patch in patches:
             patch.install()
+            made.append(patch)
             undo.callback(patch.remove)
         undo.pop_all()
     return made

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ from stepsight.summary import window_files
 from stepsight.summary.run import Run
 from stepsight.system.memory import release_freed_memory
 from stepsight.system.messages import Warner, say
+from stepsight.system.versions import too_old
 from stepsight.trackers import Trackers
 from stepsight.trackers.wandb.own_run import OwnRun
 
@@ -100,6 +102,8 @@ class Session:
 
     def advise_on_tool(self) -> None:
         advise_on_tool(self.launch, self.settings.tool, self.warner)
+        if old := too_old("torch", getattr(sys.modules.get("torch"), "__version__", "")):
+            self.warner.warn(f"{old} Layers, operators or whole windows may be missed.")
         if self._serves and self.launch.ncu_attaches:
             self.warner.warn("each launch that ncu measures stalls a server. To measure fewer, give it --server.")
 

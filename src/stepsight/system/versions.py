@@ -7,6 +7,9 @@ import re
 OLDEST = {
     "lightning": "2.3",
     "pytorch-lightning": "2.3",
+    "transformers": "4.46.1",
+    "accelerate": "0.34",
+    "torch": "2.4",
     "wandb": "0.19.10",
     "nsys": "2024.4",
     "ncu": "2025.1",

@@ -50,7 +50,7 @@ def checkpoint_less(job: Job, *, share: float) -> str:
         return with_code(f"{prose} In place of a `checkpoint_wrapper`, use the bare layer.", ALL_BLOCKS)
     still_pct = 100 - math.floor(100 * share)
     prose = f"Checkpoint only the first {still_pct}% of the layers, and keep the others' activations.{_CAUTION}"
-    if model is None:
+    if model is None or job.has_transformers_before("4.53"):  # Older models checkpoint all their layers or none.
         snippet = SOME_BLOCKS
     elif job.checkpointing_option:  # The Trainer enables it as training begins.
         snippet = SOME_LAYERS_IN_TRAINER

@@ -8,7 +8,7 @@ from stepsight.analysis.job import Job
 
 LIGHTNING = Snippet('trainer = Trainer(..., precision="$precision")')
 TRANSFORMERS = Snippet("args = TrainingArguments(..., $option=True)")
-LOAD = Snippet("model = $kind.from_pretrained(..., dtype=torch.$dtype)")
+LOAD = Snippet("model = $kind.from_pretrained(..., $option=torch.$dtype)")
 INFER = Snippet("""
     with torch.autocast("cuda", dtype=torch.$dtype):
         output = model(inputs)
@@ -50,7 +50,8 @@ def mixed_precision(job: Job, *, has_bf16: bool, uses_tf32: bool) -> str:
         return with_code(f"Turn on mixed precision with `{name}=True`.{ending}", TRANSFORMERS, option=name)
     if job.only_infers and job.generator == "transformers" and job.transformers_model:
         prose = f"Load the weights in `{dtype}`, which also halves the bytes that each token reads.{ending}"
-        return with_code(prose, LOAD, kind=job.transformers_model.kind, dtype=dtype)
+        option = "torch_dtype" if job.has_transformers_before("4.56") else "dtype"
+        return with_code(prose, LOAD, kind=job.transformers_model.kind, option=option, dtype=dtype)
     if job.only_infers:
         prose = f"Run the model under `torch.autocast`, and call `.float()` on a result before `.numpy()`.{ending}"
         return with_code(prose, INFER, dtype=dtype)

@@ -57,6 +57,7 @@ def run_checks() -> Iterator[Check]:
     torch, has_cuda = _torch(gpu.status == "ok")
     yield torch
     yield _lightning()
+    yield _transformers()
     nsys = _tool("nsys")
     yield nsys
     trial = list(_trial_window(has_cuda)) if nsys.status == "ok" else []
@@ -94,17 +95,27 @@ def _torch(has_gpu: bool) -> tuple[Check, bool]:
     if has_gpu and usable != "True":
         remedy = "Install a CUDA build that the driver supports, and check CUDA_VISIBLE_DEVICES."
         return Check("torch", "fail", f"{found}: it can't use the GPU.", remedy), False
+    if old := too_old("torch", version):
+        return Check("torch", "warn", old, "pip install --upgrade torch"), usable == "True"
     return Check("torch", "ok", found), usable == "True"
 
 
 def _lightning() -> Check:
-    found = {name: version for name in ("lightning", "pytorch-lightning") if (version := _version(name))}
+    return _framework("Lightning", "lightning", "pytorch-lightning")
+
+
+def _transformers() -> Check:
+    return _framework("transformers", "transformers", "accelerate")
+
+
+def _framework(title: str, *packages: str) -> Check:
+    found = {name: version for name in packages if (version := _version(name))}
     if not found:
-        return Check("Lightning", "warn", "Not installed; only the callback needs it.", "pip install lightning")
+        return Check(title, "warn", "Not installed; only the callback needs it.", f"pip install {packages[0]}")
     for name, version in found.items():
         if old := too_old(name, version):
-            return Check("Lightning", "warn", old, f"pip install --upgrade {name}")
-    return Check("Lightning", "ok", ", ".join(f"{name} {version}" for name, version in found.items()))
+            return Check(title, "warn", old, f"pip install --upgrade {name}")
+    return Check(title, "ok", ", ".join(f"{name} {version}" for name, version in found.items()))
 
 
 def _tool(name: str) -> Check:

@@ -1,0 +1,1 @@
+"""The parts of the front end for the transformers Trainer."""
