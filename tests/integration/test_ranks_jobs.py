@@ -107,7 +107,8 @@ def test_rank_zero_merges_ranks_that_leave_it_out_and_never_takes_an_earlier_job
 
 def test_by_default_rank_zero_records_alone_in_the_windows_own_folder():
     run_ranks(range(2), 2, ranks=None)
-    (window,) = Path("stepsight-out").iterdir()
+    (window,) = Path("stepsight-out").glob("2*")
+    assert len(list(Path("stepsight-out").glob("run-*.json"))) == 1
     assert {each.name for each in window.iterdir()} == {"host.trace.json", "report.html", "summary.json"}
     assert 'ranks="all"' in " ".join(windows()[0]["notes"])
 

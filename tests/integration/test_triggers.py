@@ -86,7 +86,7 @@ def test_another_user_cannot_trigger(job):
     imports = "import os, psutil, stepsight.session.trigger_socket; from stepsight.cli.trigger import trigger"
     assert "another user's" in run(PYTHON, "-c", f"{imports}; os.setuid(65534); trigger({job.pid})", status=1).stderr
     time.sleep(1)  # The stranger did connect, and the job has had time to look.
-    assert not Path("stepsight-out").exists()
+    assert not list(Path("stepsight-out").glob("2*"))
 
 
 def test_a_process_that_takes_no_triggers_is_left_alone():

@@ -8,7 +8,7 @@ import time
 import torch
 from torch import save
 
-import stepsight
+from stepsight import Profiler, annotate
 
 STEPS = 400
 SLEEP, CHECKPOINT, COLLECTION, FETCH, VALIDATION, COMPILATION = 60, 120, 180, 240, 300, 340
@@ -58,14 +58,14 @@ def loop():
     model = torch.nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     began = time.perf_counter()
-    with stepsight.Profiler(skip=10, count=2, live_interval_s=None) as profiler:
+    with Profiler(skip=10, count=2, live_interval_s=None) as profiler:
         for step, batch in enumerate(profiler.steps(torch.utils.data.DataLoader(Batches()))):
             work(model, batch, step).backward()
             optimizer.step()
             if step == CHECKPOINT:
                 save({"model": model.state_dict(), "more": SlowToSave()}, "saved.pt")
             if step == VALIDATION:
-                with stepsight.annotate("validation"):
+                with annotate("validation"):
                     time.sleep(0.5)
     return time.perf_counter() - began
 

@@ -345,7 +345,8 @@ class StepDriver:
             session.triggers.listen(session.warner)
             session.trackers.expect_run(self.close)
         with session.warner.attempt("follow the whole run"):
-            if self._rank or session.launch.repeat or session.launch.ncu_socket:  # The time under ncu is mostly ncu's.
+            is_trial = session.launch.repeat or session.launch.ncu_socket or self._settings.stop_after_window
+            if self._rank or is_trial:  # A trial's time is mostly the profiler's.
                 self.run_clock.stand_down()
             else:
                 self.run_clock.start(session.out_dir, session.warner)

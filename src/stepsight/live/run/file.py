@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import time
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 from stepsight.summary.run import Run
@@ -18,8 +17,8 @@ class RunFile:
     """
 
     def __init__(self, out_dir: Path) -> None:
-        # Jobs in containers can share a folder, a second and a process id.
-        self._file = out_dir / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
+        # To the microsecond, since jobs in containers can share a folder, a second and a process id.
+        self._file = out_dir / f"run-{datetime.now():%Y%m%d-%H%M%S-%f}.json"
         self.outcome = "It has not been saved: the disk doesn't answer."
 
     def save(self, run: Run | None) -> None:

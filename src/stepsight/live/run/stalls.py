@@ -64,10 +64,10 @@ class Stalls:
 
 def _stalls_of(laps: list[Lap], index: int, on_gpu: bool, is_last: bool = False) -> Iterator[Stall]:
     lap = laps[index]
-    if lap.number is None or sum(lap.seconds.values()) < _LEAST_S:
+    if lap.number is None or (lap_s := sum(lap.seconds.values())) < _LEAST_S:
         return
     sides = _neighbours(laps, index)
-    step_s = _usual(sides, (STEPS, BETWEEN, DATA))
+    step_s = _usual(sides, (STEPS, BETWEEN, DATA), lap_s)
     for uses, least_s, cause in _KINDS:
         if uses != (CHECKPOINT,) and (lap.is_first or not sides):  # The first step warms up.
             continue
@@ -78,7 +78,7 @@ def _stalls_of(laps: list[Lap], index: int, on_gpu: bool, is_last: bool = False)
         if (seconds := lap.spent(*uses)) < least_s:
             continue
         least_s = max(least_s, _LEAST_SHARE_OF_A_STEP * step_s, _DEVIATIONS * _deviation(sides, uses))
-        if seconds - _usual(sides, uses) >= least_s:
+        if seconds - _usual(sides, uses, seconds) >= least_s:
             use, line = max(uses, key=lap.spent), lap.main_line(*uses)
             yield Stall(
                 step=lap.number,
@@ -107,9 +107,12 @@ def _neighbours(laps: list[Lap], index: int) -> list[list[Lap]]:
     return [before + after] if before or after else []
 
 
-def _usual(sides: list[list[Lap]], uses: tuple[str, ...]) -> float:
-    """The slower side's mean. Where the CPU runs ahead of the GPU, only a mean is the job's pace."""
-    return max((fmean(lap.spent(*uses) for lap in side) for side in sides), default=0.0)
+def _usual(sides: list[list[Lap]], uses: tuple[str, ...], most_s: float) -> float:
+    """The slower side's mean. Where the CPU runs ahead of the GPU, only a mean is the job's pace.
+
+    A lap counts for at most `most_s`, so that a long stall doesn't hide a shorter one near it.
+    """
+    return max((fmean(min(lap.spent(*uses), most_s) for lap in side) for side in sides), default=0.0)
 
 
 def _deviation(sides: list[list[Lap]], uses: tuple[str, ...]) -> float:
