@@ -23,6 +23,6 @@ def check_trackers(name: str, given: Any) -> tuple[Any, ...]:
         if not (logs or is_mlflow_run or (isinstance(tracker, str) and tracker in BUILT_IN_TRACKERS)):
             raise SettingsError(
                 f"{tracker!r} is not a tracker. Give {', '.join(map(repr, BUILT_IN_TRACKERS))}, a W&B or MLflow run, "
-                "a SummaryWriter, a Lightning logger, or an object with a log(summary, files) method."
+                "a SummaryWriter, a Lightning logger, an Accelerator, or an object with a log(summary, files) method."
             )
     return trackers

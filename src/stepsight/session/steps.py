@@ -343,6 +343,8 @@ class StepDriver:
         if ranks.is_first:
             session.advise_on_tool()
             session.triggers.listen(session.warner)
+            if self._stage is None:
+                session.trackers.find_owners()
             session.trackers.expect_run(self.close)
         with session.warner.attempt("follow the whole run"):
             is_trial = session.launch.repeat or session.launch.ncu_socket or self._settings.stop_after_window

@@ -13,8 +13,11 @@ from stepsight.config.trackers import BUILT_IN_TRACKERS
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.run import Run
+from stepsight.system.classes import is_a
 from stepsight.system.messages import Warner
+from stepsight.trackers.accelerate import AccelerateTracker
 from stepsight.trackers.base import BaseTracker, Context
+from stepsight.trackers.owners import Owners, unpack
 from stepsight.trackers.plain import LoggerTracker, ObjectTracker
 
 TRACKER_CLASSES: dict[str, type[BaseTracker]] = {name: resolve_name(path) for name, path in BUILT_IN_TRACKERS.items()}
@@ -52,11 +55,13 @@ class Trackers:
         """`profiles_calls` is for `@profiled`, which starts a run of its own when `wants_own_run` asks."""
         self.in_server = self.has_live = False
         self._launch, self._warner = launch, warner
+        self._owners = Owners(warner)
         self._context = Context(
             prefix=prefix,
             warner=warner,
             out_dir=out_dir,
             loggers=loggers,
+            owned=self._owners.trackers,
             named=named,
             profiles_calls=profiles_calls,
             in_server=lambda: self.in_server,
@@ -94,6 +99,13 @@ class Trackers:
             with self._warner.attempt(f"log live counters to {tracker}"):
                 for reading in readings:
                     tracker.log_live(reading)
+
+    def find_owners(self) -> None:
+        """Call as a loop with no Trainer begins: its Accelerator or Fabric may hold trackers."""
+        named = self._context.named
+        if named is None or any(isinstance(each, str) for each in named):
+            with self._warner.attempt("find a tracker"):
+                self._owners.search()
 
     def expect_run(self, before_finish: Callable[[], None]) -> None:
         """Call as a loop begins. If the job finishes a tracker's run first, `before_finish` can still `log_run`."""
@@ -147,7 +159,7 @@ class Trackers:
 
     def _wanted(self) -> Sequence[Any]:
         named = self._context.named
-        return [*self._context.loggers, *self._finders] if named is None else named
+        return [*self._context.given, *self._finders] if named is None else unpack(named)
 
     def _find_one(self, wanted: Any, for_window: bool) -> list[BaseTracker]:
         if isinstance(wanted, str):
@@ -157,6 +169,8 @@ class Trackers:
             if finder.recognizes(wanted):
                 return finder.for_object(wanted)
         kind = LoggerTracker if hasattr(wanted, "log_metrics") else ObjectTracker
+        if is_a(wanted, "GeneralTracker"):
+            kind = AccelerateTracker
         return [self._plain.setdefault(id(wanted), kind(self._context, wanted))]
 
     def _found_so_far(self) -> list[BaseTracker]:

@@ -23,6 +23,7 @@ from stepsight.summary.retention import hold_for_upload, releasing
 from stepsight.summary.run import Run
 from stepsight.system.messages import Warner, log_failure
 from stepsight.trackers.call_queue import CallQueue
+from stepsight.trackers.owners import unpack
 
 WINDOW_WAIT_S = 2
 _MAX_QUEUED_WINDOWS, _MAX_QUEUED_READINGS = 20, 2000
@@ -41,6 +42,7 @@ class Context:
         warner: Gives each warning once.
         out_dir: Where the job's windows are saved.
         loggers: The Trainer's loggers.
+        owned: Gives the trackers of a loop's Accelerator or Fabric.
         named: The option `trackers`, or None where it was not given.
         profiles_calls: Whether the front end is `@profiled`, which logs from a thread of its own.
         job_has_ended: Whether this is the launcher or `stepsight summarize`, with the user waiting for it.
@@ -51,6 +53,7 @@ class Context:
     warner: Warner = field(default_factory=Warner)
     out_dir: Path = field(default_factory=Path)
     loggers: Sequence[Any] = ()
+    owned: Callable[[], list[Any]] = list
     named: Sequence[Any] | None = None
     profiles_calls: bool = False
     job_has_ended: bool = False
@@ -58,7 +61,7 @@ class Context:
 
     @property
     def given(self) -> list[Any]:
-        return [*self.loggers, *(self.named or ())]
+        return unpack([*self.loggers, *self.owned(), *(self.named or ())])
 
 
 class Finder(Generic[T]):

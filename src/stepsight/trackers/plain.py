@@ -45,12 +45,15 @@ class LoggerTracker(ObjectTracker):
         return type(self.target).__name__
 
     def log(self, summary: Summary, files: list[Path]) -> None:
-        self.target.log_metrics(scalars(summary, self.context.prefix), step=axis_step(summary))
-        self.target.save()
+        self.log_scalars(scalars(summary, self.context.prefix), axis_step(summary), save=True)
 
     def log_live(self, reading: Reading) -> None:
-        self.target.log_metrics(reading.scalars(self.context.prefix), step=reading.global_step)
+        self.log_scalars(reading.scalars(self.context.prefix), reading.global_step, save=False)
 
     def log_run(self, run: Run) -> None:
-        self.target.log_metrics(run_scalars(run, self.context.prefix), step=run.global_step)
-        self.target.save()
+        self.log_scalars(run_scalars(run, self.context.prefix), run.global_step, save=True)
+
+    def log_scalars(self, figures: dict[str, float], step: int | None, *, save: bool) -> None:
+        self.target.log_metrics(figures, step=step)
+        if save:
+            self.target.save()
