@@ -29,7 +29,7 @@ from stepsight.capture.nsys.redact.report import redact_report
 from stepsight.live.dcgm.counters_file import check_file
 from stepsight.live.dcgm.page import read_page
 from stepsight.live.history import History, read_live_file
-from stepsight.live.reading import Activity, Reading
+from stepsight.live.reading import Activity, Reading, StepFigures
 from stepsight.system.tools import find_tool
 
 NUMBERS = [0, 1, -1, 2, 7, 0.5, 1e-9, 2**31, 2**53, 2**62, 2**63 - 1, -(2**63), 1e300]
@@ -126,9 +126,9 @@ def redact(dice):
 def live_file():
     history = History(Path("live"))
     for step in range(3):
-        history.add(
-            Reading({"GPU-1": Activity(31.5, 90.25, None, 1.125)}, 5.001, step, step, step, 1.79e9 + 5.5 * step)
-        )
+        gpus = {"GPU-1": Activity(31.5, 90.25, None, 1.125)} if step else {}
+        figures = StepFigures(20.5, 1560.25, memory_peak_gb=1.5, timed_steps=240)
+        history.add(Reading(gpus, 5.001, step, step, step, 1.79e9 + 5.5 * step, figures))
     return next(Path("live").iterdir())
 
 

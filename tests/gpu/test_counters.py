@@ -10,6 +10,7 @@ from support import EXAMPLES, PYTHON, STEPSIGHT, OfflineRun, run
 
 import stepsight
 from stepsight.live.nvml import gpm_support
+from stepsight.live.reading import Activity
 
 SIZE = 8192
 LIVE = "stepsight/live/"
@@ -38,7 +39,7 @@ def measure(seconds, duty, work):
     rows = list(csv.DictReader(file.read_text().splitlines()))
     assert {row["gpu"] for row in rows} == {f"GPU-{torch.cuda.get_device_properties(0).uuid}"}
     assert (rows[0]["first_step"], rows[-1]["last_step"]) == ("0", str(count - 1))
-    return count, {key: sum(float(row[key]) * float(row["seconds"]) for row in rows) for key in rows[0] if key != "gpu"}
+    return count, {key: sum(float(row[key]) * float(row["seconds"]) for row in rows) for key in Activity._fields}
 
 
 @pytest.mark.parametrize("duty", [1, 0.5, 0.2])

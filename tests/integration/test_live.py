@@ -19,7 +19,7 @@ from stepsight.config.options import Options
 from stepsight.config.settings import make_settings
 from stepsight.live.endpoint import Endpoint
 from stepsight.live.history import read_live_file
-from stepsight.live.reading import Activity, Reading
+from stepsight.live.reading import Activity, Reading, StepFigures
 
 AXIS = "trainer/global_step"
 LIVE = "stepsight/live/"
@@ -87,7 +87,7 @@ def test_a_loop_logs_the_whole_run_and_moves_no_row(live_source, logs):
     """
     run(PYTHON, script(job))
     logged = OfflineRun()
-    whole_run(logged, 39)
+    assert whole_run(logged, 39)[-1][LIVE + "step_ms"] >= 100
     assert len(logged.rows("stepsight/step_ms")) == 1
     assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(n, n) for n in range(40) if logs != "pass"]
     (file,) = Path("stepsight-out").glob("live-*.csv")
@@ -226,6 +226,15 @@ def test_the_endpoint_gives_mfu_throughput_and_memory():
         "memory_peak_bytes": 20 << 30,
     }
     assert {name: found[f"stepsight_window_{name}"].value for name in expected} == pytest.approx(expected)
+
+
+def test_the_endpoint_gives_a_readings_step_figures_with_no_gpu():
+    endpoint = Endpoint("127.0.0.1", 0, rank=0)
+    endpoint.reading = Reading({}, 5, 0, 1, 1, 0, StepFigures(20, 800, None, 40, 25, 1.5, 250))
+    found = {name.removeprefix("stepsight_live_"): each.value for name, each in scrape(endpoint.port).items()}
+    endpoint.close()
+    expected = {"step_seconds": 0.02, "samples_per_second": 800, "mfu_ratio": 0.4, "data_wait_ratio": 0.25}
+    assert found == pytest.approx(expected | {"memory_peak_bytes": 1.5e9})
 
 
 def test_a_forked_worker_does_not_keep_the_port():

@@ -38,7 +38,7 @@ class Options:
         max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
         max_memory_gb: The most memory that a torch.profiler window may add to the job. Past it the window is cut, which
             also holds a training job's stall to about 5 s for each GB. None lifts the limit.
-        live_interval_s: The seconds in each reading of the live counters, which the flag's value 0 turns off. In a
+        live_interval_s: The seconds in each live reading, which the flag's value 0 turns off. In a
             script, use None for that.
         dcgm_url: The address of a dcgm-exporter, for live counters on a GPU from before Hopper.
         prometheus: Serve Prometheus metrics on this loopback port, or on "HOST:PORT". True means port 9464.

@@ -111,9 +111,9 @@ class Trackers:
         """Call as a loop begins. If the job finishes a tracker's run first, `before_finish` can still `log_run`."""
         for wanted in self._wanted():
             with self._warner.attempt("find a tracker"):
-                is_name = isinstance(wanted, str)  # It is too early to start a run for one, or to miss it.
-                found = self._finders[wanted].active(False) if is_name else self._find_one(wanted, False)
-                for tracker in found:
+                # The job may yet start its W&B run, so it is too early to warn that it has none.
+                is_wandb = isinstance(wanted, str) and wanted == "wandb"
+                for tracker in self._finders[wanted].active(False) if is_wandb else self._find_one(wanted, False):
                     tracker.before_run_finishes(before_finish)
 
     def log_run(self, run: Run) -> None:
