@@ -94,6 +94,31 @@ def test_a_window_is_no_slowdown_and_tells_which_tensor_holds_the_tokens(spend, 
     assert collector.figures[:3] == pytest.approx((250, 16, 256 if shows_batches else 128))
 
 
+def test_a_loop_leaves_out_what_it_annotates_and_a_checkpoint_that_it_does_not(spend):
+    class SlowToSave:
+        def __reduce__(self):
+            wait_for(lambda: profiler._driver._meter._is_spoiled)
+            spend(20)
+            return int, ()
+
+    with stepsight.Profiler(skip=None, trackers=[collector := Collector()]) as profiler:
+        for step in range(20):
+            with stepsight.annotate("data"):
+                spend(0.01)
+            with profiler.step():
+                if step == 5:
+                    with stepsight.annotate("validation"):
+                        with stepsight.annotate("checkpoint"):
+                            spend(10)
+                        spend(10)
+                spend(0.04)
+            if step == 17:
+                torch.save(SlowToSave(), "checkpoint.pt")
+    total_ms = 18 * 40 + 16 * 10  # Steps 0 and 18 are left out, and with them the fetches that follow.
+    expected = StepFigures(step_ms=total_ms / 18, data_wait_pct=100 * 160 / total_ms, timed_steps=18)
+    assert collector.figures == pytest.approx(expected)
+
+
 def test_lightning_leaves_out_validation_and_checkpoints(spend):
     class Model(tiny.model_class(pl)):
         def on_before_backward(self, loss):

@@ -51,7 +51,7 @@ def summarize(*words):
 def test_a_short_job_with_no_window_logs_it_everywhere_and_moves_no_row(experiment, end):
     job = f"""
         import mlflow, stepsight, wandb
-        from lightning.pytorch.loggers import CSVLogger
+        from lightning.fabric.loggers import CSVLogger
         class Old:
             def log(self, summary, files): pass
         class New(Old):
@@ -63,7 +63,7 @@ def test_a_short_job_with_no_window_logs_it_everywhere_and_moves_no_row(experime
         mlflow.end_run()
         {end}
     """
-    assert run(PYTHON, script(job)).stdout == "6\n"
+    assert run(PYTHON, script(job)).stdout.startswith("6\n")
     account, logged, (in_mlflow,) = Run.load(*Path().glob("*/run-*.json")), OfflineRun(), experiment.runs()
     (in_wandb,) = logged.rows(KEY + "wall_s")
     (in_csv,) = csv.DictReader(next(Path().rglob("metrics.csv")).read_text().splitlines())

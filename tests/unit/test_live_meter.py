@@ -59,10 +59,11 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
-def meter():
+def meter(machine):
     made = StepMeter(None, Warner())
     made.start()
-    return made
+    yield made
+    made.stop()
 
 
 @pytest.mark.parametrize("pause", ["none", "between", "inside", "found late", "capture"])

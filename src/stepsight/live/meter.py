@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import deque
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -11,6 +12,8 @@ from typing import Any
 from stepsight.capture import device
 from stepsight.capture.gpu_clock import Interval, moment
 from stepsight.capture.model.batches import BatchCounter
+from stepsight.live.run.annotations import listeners
+from stepsight.live.run.laps import Event, Moment
 from stepsight.system.messages import Warner
 
 LAP_S = 0.2
@@ -19,7 +22,7 @@ _MOST_DROPPED_S = 0.05  # In a longer time, the GPU may have done much of the wo
 
 @dataclass(slots=True)
 class Lap:
-    """Some whole steps in a row. `samples` and `tokens` are NaN if a step had no count."""
+    """Some whole steps in a row. `samples` and `tokens` are NaN if a batch had no count."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -33,7 +36,7 @@ class StepMeter:
     """A stopwatch that runs from step to step, and stands still in windows and pauses.
 
     The CPU can be many steps ahead of the GPU, so the stopwatch is on the GPU's clock, and a lap counts only once the
-    GPU has finished it. Only the thread that runs the steps may call it, except for `take`.
+    GPU has finished it. Only the thread that runs the steps may call it, except for `take` and `spoil_step`.
 
     Attributes:
         batches: Reads a batch's size. That of a window also knows which unnamed tensor holds the tokens.
@@ -49,16 +52,18 @@ class StepMeter:
         self._finished: deque[Lap] = deque()
         self._start: Any = None  # The moment from which the stopwatch is running.
         self._paused_for: set[str] = set()
-        self._is_on = self._is_warm = self._times_this_step = False
+        self._is_on = self._is_warm = self._times_this_step = self._is_spoiled = False
         self._samples = self._tokens = self._data_seconds = 0.0  # Of this step.
-        self._fetch_began = 0.0
+        self._fetching_since: float | None = None
         # For `drop_step`, by the CPU's clock: how long it has run since the last step ended.
         self._unclaimed_s = self._unclaimed_since = 0.0
 
     def start(self) -> None:
         self._is_on = True
+        listeners[self.note] = threading.get_ident()
 
     def stop(self) -> None:
+        listeners.pop(self.note, None)
         if self._is_on:
             self.drop_step()
             self._end_lap()
@@ -71,17 +76,17 @@ class StepMeter:
     def begin_step(self) -> None:
         """Call for each step outside a window. A run's first step warms up, and is not timed."""
         self._times_this_step = self._is_warm
-        self._samples = self._tokens = self._data_seconds = 0.0
+        self._samples = self._tokens = 0.0
         if self._start is None and self._times_this_step:
             self._paused_for.clear()
             self._start_watch()
 
     def set_fetching(self, is_fetching: bool) -> None:
         """Call where the phase `data` begins, and where it ends."""
-        if is_fetching:
-            self._fetch_began = perf_counter()
-        elif self._start is not None:
-            self._data_seconds += perf_counter() - self._fetch_began
+        now = perf_counter()
+        if self._fetching_since is not None and self._start is not None:
+            self._data_seconds += now - self._fetching_since
+        self._fetching_since = now if is_fetching else None
 
     def add_batch(self, batch: object) -> None:
         if self._times_this_step and self._start is not None:
@@ -93,11 +98,15 @@ class StepMeter:
         if not self._times_this_step:
             self._is_warm = self._is_on
             return
+        if self._is_spoiled:
+            self.drop_step()
+            return
         lap, now = self._lap, perf_counter()
         lap.steps += 1
         lap.data_seconds += self._data_seconds
-        lap.samples += self._samples or math.nan
-        lap.tokens += self._tokens or math.nan
+        lap.samples += self._samples
+        lap.tokens += self._tokens
+        self._data_seconds, self._fetching_since = 0.0, None
         self._unclaimed_s, self._unclaimed_since = 0.0, now
         if now >= self._lap_ends_at:
             was_running = self._start is not None
@@ -113,7 +122,23 @@ class StepMeter:
             self._lap = Lap()
         else:
             self._lap.seconds -= self._unclaimed_s
-        self._unclaimed_s, self._times_this_step = 0.0, False
+        self._unclaimed_s, self._times_this_step, self._is_spoiled = 0.0, False, False
+        self._data_seconds, self._fetching_since = 0.0, None
+
+    def spoil_step(self) -> None:
+        """The job is writing a checkpoint. If that was not announced, its length is unknown, so the step is dropped."""
+        if self._start is not None:
+            self._is_spoiled = True
+
+    def note(self, noted: Moment) -> None:
+        """Takes the start or the end of a phase that the user has annotated."""
+        _, event, _ = noted
+        if event in (Event.FETCH, Event.FETCHED):
+            self.set_fetching(event == Event.FETCH)
+        elif event in (Event.VALIDATION, Event.CHECKPOINT):
+            self.pause("validation" if event == Event.VALIDATION else "checkpoint")
+        else:
+            self.resume("validation" if event == Event.VALIDATED else "checkpoint")
 
     def pause(self, why: str) -> None:
         """Stand still until `resume` is given the same reason, or the next step begins."""

@@ -99,9 +99,9 @@ class StepDriver:
         _drivers.add(self)
 
     def _reset_process_state(self) -> None:
-        self.run_clock = RunClock(self._stage, self.position)
         self.session = self._new_session()
         self._meter = self.session.live.meter
+        self.run_clock = RunClock(self._stage, self.position, self._meter.spoil_step)
         self._windows.use(self.session)
         self.ranges = StepRanges()
         self.marking = False
@@ -195,7 +195,7 @@ class StepDriver:
 
     @_guarded
     def begin_validation(self) -> None:
-        """This and the next three only keep the run's books. They may be repeated or unmatched, in a step or not."""
+        """This and the next three don't affect windows. They may be repeated or unmatched, in a step or not."""
         self.run_clock.note((time.perf_counter(), Event.VALIDATION, 0))
         self._meter.pause("validation")
 

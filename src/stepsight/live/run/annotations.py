@@ -7,6 +7,7 @@ from threading import get_ident
 from time import perf_counter
 
 from stepsight.live.run.laps import Event, Moment
+from stepsight.system.forks import in_forked_children
 
 _EVENTS = {
     "data": (Event.FETCH, Event.FETCHED),
@@ -14,7 +15,8 @@ _EVENTS = {
     "checkpoint": (Event.CHECKPOINT, Event.CHECKPOINTED),
 }
 
-listeners: dict[Callable[[Moment], None], int] = {}  # Each running clock's `note`, and the thread that runs its steps.
+listeners: dict[Callable[[Moment], None], int] = {}  # Each clock's or meter's `note`, and the thread of its steps.
+in_forked_children(listeners.clear)
 
 
 def note_annotation(name: str, *, begins: bool) -> None:

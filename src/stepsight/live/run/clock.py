@@ -17,7 +17,7 @@ from stepsight.live.run.annotations import listeners
 from stepsight.live.run.books import Books
 from stepsight.live.run.collector import collector_callback
 from stepsight.live.run.file import RunFile
-from stepsight.live.run.laps import Moment
+from stepsight.live.run.laps import CHECKPOINT, Moment
 from stepsight.live.run.looks import use_of
 from stepsight.live.run.memory import read_memory
 from stepsight.summary.run import Run
@@ -39,9 +39,14 @@ class RunClock:
         note: Takes a `Moment`.
     """
 
-    def __init__(self, stage: str | None, position: Callable[[], tuple[int, int]]) -> None:
-        """`position` gives the running step's number, and its place on the tracker's axis."""
-        self._stage, self._position = stage, position
+    def __init__(
+        self, stage: str | None, position: Callable[[], tuple[int, int]], on_saving: Callable[[], None]
+    ) -> None:
+        """`position` gives the running step's number, and its place on the tracker's axis.
+
+        The watching thread calls `on_saving` whenever it sees the job write a checkpoint.
+        """
+        self._stage, self._position, self._on_saving = stage, position, on_saving
         self._events: deque[Moment] = deque(maxlen=_MOST_EVENTS)
         self.note = self._events.append
         self._on_collection = collector_callback(self.note)
@@ -121,7 +126,9 @@ class RunClock:
             is_long = now - books.ledger.open_laps[-1].began >= LOOK_S
             books.line = job_line(frames.get(thread), caller) if is_long else None
             books.on_gpu = device.cuda() is not None
-            books.ledger.add_look(now, use_of(frames, thread), books.line)
+            if (use := use_of(frames, thread)) == CHECKPOINT:
+                self._on_saving()
+            books.ledger.add_look(now, use, books.line)
         finally:
             frames.clear()  # This frame is among them, and that cycle would keep the job's tensors alive.
 
