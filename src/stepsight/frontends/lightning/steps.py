@@ -43,12 +43,16 @@ class _ProfilerPatch(MethodPatch):
         self.names = tuple(handlers)
         self._handlers, self._driver = handlers, driver
         # Under manual optimization, hooks fire inside a compiled training_step.
-        self._handle_uncompiled = torch.compiler.disable(self._handle)
+        self._handle_uncompiled = self._dispatch = torch.compiler.disable(self._handle)
+
+    def listen(self, names: tuple[str, ...], *, has_phases: bool) -> None:
+        """Only a phase can begin in compiled code, and keeping the compiler away takes microseconds."""
+        self.names, self._dispatch = names, self._handle_uncompiled if has_phases else self._handle
 
     def __call__(self, action_name: str) -> None:
         self.original(action_name)
         if action_name.endswith(self.names):
-            self._handle_uncompiled(action_name)
+            self._dispatch(action_name)
 
     def _handle(self, action: str) -> None:
         try:
@@ -147,8 +151,10 @@ class LightningSteps:
         self._driver.begin_step(number, global_step=loop._batches_that_stepped)
         # Under manual optimization torch.compile traces the patches, and would compile again if their names changed.
         if self._trainer.lightning_module.automatic_optimization:
-            names = self._names_with_phases if self._driver.marking else self._names_without_phases
-            self._start.names, self._stop.names = names
+            marking = self._driver.marking
+            starts, stops = self._names_with_phases if marking else self._names_without_phases
+            self._start.listen(starts, has_phases=marking)
+            self._stop.listen(stops, has_phases=marking)
 
     def _end_step(self) -> None:
         self._batch = "none"
