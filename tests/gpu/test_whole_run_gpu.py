@@ -12,7 +12,7 @@ from stepsight import Profiler
 from stepsight.report.run import run_text
 from stepsight.summary.run import Run
 
-STEPS = 240
+STEPS = 400
 
 
 class SlowToSave:
@@ -22,8 +22,8 @@ class SlowToSave:
 
 
 def train(out_dir, at_step=lambda step: None):
-    """A step is a few long kernels, of 20 to 40 ms together."""
-    matrix = torch.randn(8192, 8192, device="cuda")
+    """A step is one long product: about 20 ms on an H100, whatever TF32 is set to."""
+    matrix = torch.randn(8192, 8192, dtype=torch.float64, device="cuda")
     (matrix @ matrix).sum().item()
     gc.collect()  # Or a full collection could fall due in the run.
     began = time.perf_counter()

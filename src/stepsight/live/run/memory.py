@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+import psutil
+
 from stepsight.capture import device
 from stepsight.live.run.trends import CPU_MEMORY, GPU_MEMORY
 
 
 def read_memory() -> dict[str, int]:
     """Mapped files are left out, since they grow as a data set is read. A GPU's peak doesn't swing within a step."""
-    import psutil
-
     process = psutil.Process().memory_info()
     readings = {CPU_MEMORY: process.rss - getattr(process, "shared", 0)}
     if (cuda := device.cuda()) is not None:
