@@ -29,7 +29,7 @@ class RunFile:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             unfinished.write_text(run.to_json(), encoding="utf-8")
             unfinished.replace(self._file)
-            self.outcome = f"Saved in {self._file}"
+            self.outcome = f"The whole run is in {self._file}"
         except OSError as error:
             self.outcome = f"It could not be saved in {self._file.parent}: {error.strerror}."
             with suppress(OSError):
