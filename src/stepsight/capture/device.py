@@ -17,7 +17,8 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 def cuda() -> Any:
     """`torch.cuda`, if the job has started it."""
     module = sys.modules.get("torch.cuda")
-    return module if module is not None and module.is_initialized() else None
+    is_initialized = getattr(module, "is_initialized", None)  # Another thread may still be importing it.
+    return module if is_initialized is not None and is_initialized() else None
 
 
 def in_use() -> list[int]:
