@@ -10,7 +10,7 @@ from typing import Any
 
 from stepsight.config.launch import LAUNCH_VARIABLE, Launch
 from stepsight.frontends import auto
-from stepsight.system.messages import Warner
+from stepsight.system.messages import Warner, attempt_quietly
 from stepsight.system.switches import disabled
 
 
@@ -23,6 +23,9 @@ def add_to_torch() -> None:
     if _is_wanted():
         with Warner().attempt("look for the job's steps"):
             auto.start()
+    elif disabled():
+        with attempt_quietly("reply to the launcher"):
+            Launch.read().replies.explained()
 
 
 def add_to_transformers() -> None:
@@ -46,6 +49,7 @@ def callbacks() -> list[Any]:
 
             auto.stand_down()
             launch = Launch.read()
+            launch.replies.reached("front-end")
             if launch.repeat and launch.folder:
                 silence_loggers(launch.folder)
             if launch.flags.get("stop_after_window"):

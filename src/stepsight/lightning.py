@@ -14,6 +14,7 @@ from stepsight.capture import ranges
 from stepsight.config.launch import Launch
 from stepsight.config.settings import DEFAULT_OUT_DIR
 from stepsight.frontends.callback import ONLY_THE_FIRST, BaseCallback
+from stepsight.frontends.lightning import misuse
 from stepsight.frontends.lightning.trial import write_no_checkpoints
 from stepsight.frontends.setup import lightning_setup
 from stepsight.session.ending import WindowDone
@@ -24,16 +25,21 @@ from stepsight.system.switches import disabled
 from stepsight.system.versions import too_old
 
 
-def _callback_bases() -> list[type]:
-    bases, failure = [], None
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+def _import_packages() -> list[tuple[type, type]]:
+    """The `Callback` and `Trainer` of each package that is installed."""
+    packages, failure = [], None
+    for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
-            bases.append(import_module(package).Callback)
+            package = import_module(name)
+            packages.append((package.Callback, package.Trainer))
         except Exception as error:  # A broken install of the package that the job doesn't use must not matter.
             failure = error
-    if not bases:
+    if not packages:
         raise ImportError("StepsightCallback needs Lightning: pip install lightning") from failure
-    return list(dict.fromkeys(bases))
+    return list(dict.fromkeys(packages))
+
+
+_CALLBACKS, _TRAINERS = zip(*_import_packages(), strict=True)
 
 
 def _unsupported(trainer: Any) -> str | None:
@@ -42,7 +48,7 @@ def _unsupported(trainer: Any) -> str | None:
     return too_old(package.replace("_", "-"), getattr(sys.modules.get(package), "__version__", ""))
 
 
-class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
+class StepsightCallback(BaseCallback, *_CALLBACKS):  # type: ignore[misc]
     """Records the batches `skip` to `skip + count - 1` of fit, validate, test or predict, and logs their summary.
 
     The arguments are those of `stepsight.Profiler`. By default the results go to the Trainer's loggers and to any
@@ -55,7 +61,11 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     _has_fitted = False
     _validation: ranges.Range | None = None
 
+    def _announce(self) -> None:
+        misuse.expect_a_trainer()
+
     def __getstate__(self) -> dict[str, Any]:
+        misuse.account_for_callback()
         return {**super().__getstate__(), "_validation": None}
 
     @cached_property  # Lightning reads it for every hook.
@@ -123,7 +133,14 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish()
 
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Only Fabric calls this hook."""
+        misuse.warn_of_fabric()
+
+    on_after_optimizer_step = on_after_setup
+
     def _start(self, trainer: Any, stage: str) -> None:
+        misuse.account_for_callback()
         with self._warner.attempt("attach to the Trainer"):
             if disabled() or self._driver is not None or not self._is_in_charge(trainer):
                 return
@@ -183,6 +200,11 @@ class StepsightCallback(BaseCallback, *_callback_bases()):  # type: ignore[misc]
             if error is None:
                 steps.pause()
         driver.close(error)
+
+
+for _name in dir(_CALLBACKS[0]):
+    if _name.startswith("on_") or _name in ("setup", "teardown"):
+        setattr(StepsightCallback, _name, misuse.only_for(_TRAINERS, getattr(StepsightCallback, _name)))
 
 
 class LauncherCallback(StepsightCallback):

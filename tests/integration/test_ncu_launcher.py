@@ -404,6 +404,14 @@ def test_deep_runs_another_rank_as_often_as_rank_zero(stand_in, nsys, flags, run
         ("torchrun --nproc-per-node 2 main.py", True),
         ("torchrun --nproc-per-node 2 plain.py", False),
         ("python -c 'import main'", True),
+        ("python loop.py", True),
+        ("python finetune.py", True),
+        ("python scaled.py", True),
+        ("python kernels.py", False),
+        ("torchrun --nproc-per-node 2 loop.py", True),
+        ("accelerate launch finetune.py", True),
+        ("accelerate launch kernels.py", False),
+        ("python -m torch.distributed.run kernels.py", False),
     ],
 )
 def test_a_command_is_known_to_mark_steps_by_what_it_imports(command, expected):
@@ -413,6 +421,13 @@ def test_a_command_is_known_to_mark_steps_by_what_it_imports(command, expected):
     script("from .model import Net", "project/train.py")
     script("def net():\n    import lightning.pytorch as pl", "project/model.py")
     script("set -e\npython \\\n  main.py", "start.sh")
+    script("from project.engine import train", "loop.py")
+    script(
+        "from torch import optim\ndef train(model):\n    updates = optim.SGD(model.parameters())", "project/engine.py"
+    )
+    script("import transformers\ntransformers.Seq2SeqTrainer(model).train()", "finetune.py")
+    script("from timm import *\nscaler.step(optimizer)", "scaled.py")
+    script("import torch, transformers\nmodel(x).sum().backward()  # No optimizer.step() here.", "kernels.py")
     words = shlex.split(command)
     assert marks_steps(shutil.which(words[0], path=f"{Path(PYTHON).parent}:{os.defpath}"), words) is expected
 

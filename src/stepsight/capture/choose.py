@@ -61,7 +61,6 @@ def choose_backend(
         return ExternalBackend(warner)
     if launch.forked_under_nsys:
         warner.warn(FORKED_UNDER_NSYS)
-        launch.replies.expect_no_window()
         if "torch" not in sys.modules:
             return HostClockBackend("The job has not loaded torch, so its GPU work was not recorded.")
     if "torch" not in sys.modules:

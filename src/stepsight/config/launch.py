@@ -16,7 +16,7 @@ from stepsight.system.forks import is_forked
 LAUNCH_VARIABLE = "STEPSIGHT_LAUNCH"  # Holds a `Launch`, as JSON.
 REPLIES_VARIABLE = "STEPSIGHT_REPLIES"  # The folder for replies, for a Python that has loaded nothing to read JSON.
 
-Stage = Literal["python", "torch", "optimizer", "step"]
+Stage = Literal["python", "torch", "optimizer", "front-end", "handler", "step"]
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,14 @@ class Launch:
 
     @property
     def replies(self) -> Replies:
-        return Replies(self.folder)
+        return Replies(self.folder or os.environ.get(REPLIES_VARIABLE))
 
 
 class Replies:
     """What any of the job's processes tell the launcher. With no launcher, a reply goes nowhere.
 
-    Each reply is an empty file in the private folder, which outlives its sender and takes no room on a full disk.
+    Each reply is a file in a private folder, which outlives its sender. Those sent from here are empty, and so take no
+    room on a full disk. The ones with text come from `launcher/hook/sitecustomize.py`.
     """
 
     def __init__(self, folder: str | None) -> None:
@@ -84,9 +85,9 @@ class Replies:
         """Say how far the job has come towards its first step, so that the launcher can say why it sees none."""
         self._send(f"reached-{stage}")
 
-    def expect_no_window(self) -> None:
-        """Say that the launcher's tool will get no window from this process, and that this is no fault."""
-        self._send("no-window")
+    def explained(self) -> None:
+        """Say that the user knows why there is no window, so that the launcher adds nothing."""
+        self._send("explained")
 
     def ask_for_sigterm(self) -> None:
         """For a job that can't end itself after its window."""
@@ -96,9 +97,27 @@ class Replies:
         """Say that this rank is ending itself after its window."""
         self._send(f"end-rank{rank}")
 
+    def has_reached(self, stage: Stage) -> bool:
+        return bool(self._received(f"reached-{stage}"))
+
     @property
-    def expects_no_window(self) -> bool:
-        return bool(self._received("no-window"))
+    def is_explained(self) -> bool:
+        return bool(self._received("explained"))
+
+    @property
+    def first_python(self) -> int | None:
+        """The pid of the first process to load the hook."""
+        return int(self._text("reached-python") or 0) or None
+
+    @property
+    def import_failure(self) -> str:
+        """A Python that could not import stepsight, and its error."""
+        return self._text("import-failure")
+
+    @property
+    def exception(self) -> str:
+        """The name of an exception that ended one of the job's processes."""
+        return self._text("exception")
 
     @property
     def wants_sigterm(self) -> bool:
@@ -116,7 +135,10 @@ class Replies:
     def _send(self, name: str) -> None:
         if self._folder is not None:
             with suppress(OSError):
-                (self._folder / name).touch()
+                (self._folder / name).touch(exist_ok=False)
+
+    def _text(self, name: str) -> str:
+        return "".join(file.read_text(errors="replace") for file in self._received(name))
 
     def _received(self, pattern: str) -> list[Path]:
         return [] if self._folder is None else list(self._folder.glob(pattern))

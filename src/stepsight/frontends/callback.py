@@ -27,6 +27,10 @@ class BaseCallback:
         self._armed = False
         self._driver: StepDriver | None = None
         self._steps: Any = None  # What follows the Trainer's loop, and reports to the driver.
+        self._announce()
+
+    def _announce(self) -> None:
+        """Called once the callback has been made. An `__init__` in a subclass would hide the options."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_driver": None, "_steps": None}

@@ -45,6 +45,7 @@ class Profiler:
             with Warner().attempt("set up profiling"):
                 auto.stand_down()
                 self._driver = LoopDriver(settings, self.summaries)
+                self._driver.session.launch.replies.reached("front-end")
         self._body_began: float | None = None  # When `steps` last handed out a batch that has not come back.
         self._last_body_s = 0.0
         profilers.add(self)

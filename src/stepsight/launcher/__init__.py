@@ -7,13 +7,15 @@ import shutil
 from typing import Any, NoReturn
 
 from stepsight.capture.external import tool_attached
-from stepsight.config.launch import Launch
+from stepsight.config.launch import REPLIES_VARIABLE, Launch, Replies
 from stepsight.errors import StepsightError
 from stepsight.launcher.dry_run import describe
 from stepsight.launcher.job import Job, NotLaunched, private_folder
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.nsys_job import run_under_nsys, working_nsys
+from stepsight.launcher.observer import observed
 from stepsight.launcher.signals import exit_like, restore_for_exec
+from stepsight.launcher.step_watch import is_other_rank
 from stepsight.system.messages import warn
 from stepsight.system.switches import disabled
 
@@ -23,10 +25,11 @@ __all__ = ["describe_launch", "launch", "working_nsys"]
 def launch(command: list[str], flags: dict[str, Any], request: Request, deep: bool) -> NoReturn:
     """Run the command with `flags` laid over its own settings, and end as it ends."""
     job = Job(_find_program(command[0]), command, Launch(flags))
+    Launch().replies.explained()  # To a `stepsight run` around this one, which the job won't reply to.
     if disabled():
         _exec(job, dict(os.environ))
     tool = flags["tool"]
-    if tool == "nsys" or (tool == "ncu" and not _is_other_rank()):
+    if tool == "nsys" or (tool == "ncu" and not is_other_rank()):
         try:
             with private_folder() as folder:
                 code = _run(job.with_launch(folder=str(folder)), request, deep)
@@ -36,7 +39,7 @@ def launch(command: list[str], flags: dict[str, Any], request: Request, deep: bo
                 raise
             fallback = "" if tool_attached(Launch()) else " torch.profiler records the window instead."
             warn(f"{error}{fallback}")
-    _exec(job, job.with_flags(tool="torch").environment())
+    _exec(job, observed(job.with_flags(tool="torch")).environment())
 
 
 def describe_launch(command: list[str], flags: dict[str, Any], request: Request, deep: bool) -> str:
@@ -58,12 +61,6 @@ def _run(job: Job, request: Request, deep: bool) -> int:
     return ending.code
 
 
-def _is_other_rank() -> bool:
-    """Whether a scheduler has started this launcher for a rank that records nothing."""
-    given = (os.environ.get(name) for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
-    return next((rank for rank in given if rank), "0") != "0"
-
-
 def _find_program(name: str) -> str:
     if program := shutil.which(name):
         return program
@@ -76,4 +73,5 @@ def _exec(job: Job, environment: dict[str, str]) -> NoReturn:
     try:
         os.execve(job.program, job.command, environment)
     except OSError as error:
+        Replies(environment.get(REPLIES_VARIABLE)).explained()
         raise StepsightError(f"{job.command[0]} can't be run: {error.strerror}. A script needs a #! line.") from None

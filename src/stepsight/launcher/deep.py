@@ -48,8 +48,9 @@ def run_deep(request: Request, job: Job) -> int:
     runs = len(passes) + 1
     often = "twice" if runs == 2 else f"{runs} times"
     say(
-        f"the command runs {often}, under nsys and then under ncu, and ends after its window each time. Lightning "
-        f"writes no checkpoint, but whatever else the script writes is written {often}."
+        f"the command runs {often}, under nsys and then under ncu, and ends after its window each time. A "
+        "Lightning or transformers Trainer writes no checkpoint, but whatever else the script writes by then, a plain "
+        f"loop's checkpoints included, is written {often}."
     )
     job = deep_job(job)
     handover = Handover(Path(job.folder))

@@ -47,7 +47,8 @@ def _deep(job: Job, request: Request) -> str:
 
 
 def _job(job: Job) -> str:
-    return f"{LAUNCH_VARIABLE}={shlex.quote(json.dumps({'flags': job.flags}))} {shlex.join(job.command)}"
+    path = f"PYTHONPATH={shlex.quote(job.environment()['PYTHONPATH'])}"
+    return f"{LAUNCH_VARIABLE}={shlex.quote(json.dumps({'flags': job.flags}))} {path} {shlex.join(job.command)}"
 
 
 def _under_nsys(job: Job) -> str:

@@ -18,10 +18,6 @@ from stepsight.system import processes
 from stepsight.system.tools import tool_environment
 from stepsight.system.watchdog import WATCHED, Watchdog
 
-NO_WINDOW = (
-    "no window was recorded. The job needs a Lightning Trainer or one of stepsight's front ends, more steps than "
-    "--skip, and stepsight installed in its own Python environment."
-)
 HOOK_FOLDER = str(Path(__file__).with_name("hook"))  # Holds the sitecustomize.py that gets stepsight into the job.
 _ORPHAN_WAIT_S = 10  # For the tools to end by themselves, once the launcher has been killed.
 
@@ -40,6 +36,13 @@ class Ending(NamedTuple):
     code: int  # Negative for a signal.
     interrupted: bool = False
     aborted_because: str | None = None  # Set if the launcher ended the job, after losing its tool.
+
+    @property
+    def failure(self) -> str | None:
+        """How the job ended, in words, unless it ended well."""
+        if self.code < 0:
+            return f"by signal {-self.code}"
+        return f"with status {self.code}" if self.code else None
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from stepsight.capture.nsys.backend import ROOM_MIB, START_TIMEOUT_S, NsysSessio
 from stepsight.config.launch import Launch, NsysLaunch
 from stepsight.config.settings import Settings
 from stepsight.errors import StepsightError
-from stepsight.launcher.job import NO_WINDOW, Ending, Job, NotLaunched
+from stepsight.launcher.job import Ending, Job, NotLaunched
 from stepsight.launcher.nsys_injection import removable_injection
 from stepsight.launcher.running import await_supervisor, listen, release, run_job, start_tool, supervisor_command
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, MAX_WORKERS, Results, show
 from stepsight.system import processes
-from stepsight.system.messages import Warner, say, warn
+from stepsight.system.messages import Warner, say
 from stepsight.system.polling import wait_until
 from stepsight.system.sockets import peer_pid
 from stepsight.system.tools import LIBDW_HINT, error_sentence, find_tool, run_tool, tool_environment
@@ -73,7 +73,7 @@ def run_under_nsys(nsys: str, job: Job) -> tuple[Ending, list[Path]]:
                 with _stopping_before_disk_fills(session):
                     ending = run_job(link, job, tool="nsys", given_to_tool=session.environment, overrides=injection)
                 with suppress(KeyboardInterrupt), Warner().attempt("finish the last window"):
-                    _finish_windows(session, job.launch)
+                    _finish_windows(session)
             release(link)
             return ending, [window.file.parent for window in session.windows()]
     finally:
@@ -114,12 +114,10 @@ def _stopping_before_disk_fills(session: NsysSession) -> AbstractContextManager[
     return processes.repeating(check_disk, interval_s=0.1)
 
 
-def _finish_windows(session: NsysSession, launch: Launch) -> None:
+def _finish_windows(session: NsysSession) -> None:
     """After the job: wait for its workers, and summarize the windows that they didn't."""
     windows = session.windows()
     if not windows:
-        if not launch.replies.expects_no_window:
-            warn(NO_WINDOW)
         return
 
     def busy_processes() -> list[int]:

@@ -17,6 +17,7 @@ from stepsight.config.launch import LAUNCH_VARIABLE
 from stepsight.launcher import supervisor
 from stepsight.launcher.job import Ending, Job, NotLaunched, ToolLost
 from stepsight.launcher.signals import SignalForwarder, ignored_signals
+from stepsight.launcher.step_watch import StepWatch
 from stepsight.system import processes
 from stepsight.system.detached import start_detached
 from stepsight.system.messages import say, warn
@@ -118,8 +119,9 @@ def run_job(
                 raise NotLaunched(f"the command could not be started under {tool}.") from None
             forwarder.send_to(pid)
             deadline = _EndDeadline(pid, job)
+            steps = StepWatch(job.launch, pid, wanted=job.launch.nsys is not None or job.launch.ncu_socket is not None)
             with watching_job(job.folder, pid):
-                code = _wait_for_job(pid, answers, tool=tool, checks=[deadline.check, check_tool])
+                code = _wait_for_job(pid, answers, tool=tool, checks=[deadline.check, steps.check, check_tool])
         except ToolLost as lost:
             warn(f"{lost} The job can't go on without it, so it is being ended. Whatever was measured is kept.")
             _abort(job, pid)
@@ -127,7 +129,9 @@ def run_job(
         if forwarder.terminated:  # Children that a dead shell left behind.
             processes.send(-pid, signal.SIGTERM)
         wait_until(lambda: not processes.exists(-pid), _STRAGGLER_WAIT_S)
-        return Ending(0 if deadline.passed else code, forwarder.interrupted)
+        ending = Ending(0 if deadline.passed else code, forwarder.interrupted)
+        steps.finish(ending.failure)
+        return ending
 
 
 def _abort(job: Job, group: int | None) -> None:

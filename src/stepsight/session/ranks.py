@@ -61,8 +61,6 @@ def find_ranks(
     if choice and choice.exceeds(size) and not rank:
         instead = "Those are left out" if existing else "Rank zero is recorded instead"
         warner.warn(f"ranks names some that this job doesn't have: its last is {size - 1}. {instead}.")
-    if rank not in chosen:
-        launch.replies.expect_no_window()
     if not world_size:
         world_size = size if size == device.world_size() else None
     return Ranks(rank, world_size, chosen)

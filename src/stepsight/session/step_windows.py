@@ -164,4 +164,5 @@ class StepWindows:
         session.window_is_owed = False
         if steps := session.schedule.upcoming(first):
             cause = f"{self._stage or 'the run'} ended after {steps_run} steps, before its window at step {steps.start}"
+            session.launch.replies.explained()
             session.warner.warn(f"nothing was recorded: {cause}.{' Lower skip.' if advise else ''}")

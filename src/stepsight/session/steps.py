@@ -109,6 +109,7 @@ class StepDriver:
         self._running_in: int | None = None  # The process's id, during a run.
         self._idle_steps = range(0)  # Unscheduled steps, while nothing else needs a look at each one.
         self._in_idle_step = False
+        self._launcher_awaits_step = True
 
     def leave_to_parent(self) -> None:
         """Called in a forked child. If the child goes on to mark steps, it begins a run of its own."""
@@ -176,7 +177,7 @@ class StepDriver:
             self._meter.begin_step()
         self.ranges.begin_step(number, marked=self.marking)
         watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
-        busy = self.marking or self.session.results.pending or watches_each_step
+        busy = self.marking or self.session.results.pending or watches_each_step or self._launcher_awaits_step
         self._idle_steps = range(0) if busy else self._windows.unscheduled
 
     @_guarded
@@ -246,6 +247,9 @@ class StepDriver:
         if not self.ranges.in_step:
             return
         self._meter.end_step()
+        if self._launcher_awaits_step:
+            self._launcher_awaits_step = False
+            self.session.launch.replies.reached("step")
         window, number = self._windows.window, self._next_number
         if window is None:
             self._next_number += 1

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from stepsight.config.launch import Launch
 from stepsight.config.options import ServerOptions
 from stepsight.config.settings import Settings, make_settings
 from stepsight.config.signatures import show_options
@@ -36,6 +37,7 @@ class Profiled:
         if not disabled():
             with Warner().attempt("set up profiling"):
                 process.configure(settings, has_options)
+                Launch.read().replies.reached("handler")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle can take a handler, and this with it, to a process in which its decorator never ran."""

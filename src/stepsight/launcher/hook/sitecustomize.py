@@ -1,24 +1,44 @@
 """How `stepsight run` gets into an unchanged job: this folder is on its PYTHONPATH, so each Python runs this first.
 
-That Python may be old, or lack stepsight. So this file keeps to old syntax, and imports nothing that Python has not
-loaded already, until the job itself imports one of the modules in `_ACTIONS`.
+That Python may be old, or lack stepsight. So this file keeps to old syntax, and imports only what is built into
+Python, until the job itself imports one of the modules in `_ACTIONS`.
 """
 
+import atexit
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+_REPLIES = os.environ.get("STEPSIGHT_REPLIES") or os.devnull  # No file can be made under that.
+_LAST_WORD_WAIT_S = 2
+
 
 def _reply(name: str, text: str = "") -> None:
-    """Leave a file for the launcher, as `stepsight.config.launch.Replies` does."""
+    """Leave a file for the launcher, as `stepsight.config.launch.Replies` does. The first process's text stays."""
     try:
-        with open(os.path.join(os.environ["STEPSIGHT_REPLIES"], name), "xb") as file:
+        with open(os.path.join(_REPLIES, name), "xb") as file:
             file.write(os.fsencode(text))
-    except (KeyError, OSError):
+    except OSError:
+        pass
+
+
+def _reply_at_exit() -> None:
+    """Where the launcher became this process, let its observer say why it saw no steps before the job is gone."""
+    running = os.path.join(_REPLIES, "running-" + str(os.getpid()))
+    is_the_job = os.path.exists(running)
+    if hasattr(sys, "last_value") and (is_the_job or "torch" in sys.modules):
+        _reply("exception", type(sys.last_value).__name__)
+    try:
+        os.unlink(running)
+        deadline = time.monotonic() + _LAST_WORD_WAIT_S
+        while os.path.isdir(_REPLIES) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    except (OSError, KeyboardInterrupt):
         pass
 
 
@@ -95,7 +115,8 @@ def _act_after_loading(loader: "Any", name: str) -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != os.path.dirname(__file__)]
-    _reply("reached-python")
+    _reply("reached-python", str(os.getpid()))
+    atexit.register(_reply_at_exit)
     sys.meta_path.insert(0, _ImportWatcher())
     for _name in list(_ACTIONS):  # A .pth file may have imported it.
         _act_on(_name)

@@ -13,7 +13,7 @@ from stepsight.api import summarize
 from stepsight.capture.files import remove_fragments, remove_if_empty, saving_elsewhere_on_failure, write_atomically
 from stepsight.capture.ncu.backend import REPORT_FILE
 from stepsight.config.settings import DEFAULT_OUT_DIR
-from stepsight.launcher.job import NO_WINDOW, Job
+from stepsight.launcher.job import Job
 from stepsight.launcher.ncu.checks import prepare
 from stepsight.launcher.ncu.request import Request
 from stepsight.launcher.ncu.run import NcuRun, run_under_ncu
@@ -56,13 +56,11 @@ def measure_job(request: Request, job: Job) -> int:
                 _discard(run)
             elif request.from_start:
                 _report(run, handover, under=Path(job.flags.get("out_dir", DEFAULT_OUT_DIR)).absolute())
-            elif run.window.steps is None:
-                if not run.window.closed:  # Or else the job has said why.
-                    warn(f"{NO_WINDOW} To measure from the program's start, add --from-start.")
-            elif request.reruns:
-                _report(run, handover, under=run.window.out_dir)
-            elif _left_unfinished(run):
-                _report(run, handover)
+            elif run.window.steps is not None:  # Or else the job, or the watch for its steps, has said why.
+                if request.reruns:
+                    _report(run, handover, under=run.window.out_dir)
+                elif _left_unfinished(run):
+                    _report(run, handover)
         return code
     finally:
         handover.close(code)
@@ -71,7 +69,7 @@ def measure_job(request: Request, job: Job) -> int:
 def _announce(request: Request, job: Job) -> None:
     if request.from_start:
         say(
-            "launches count from the program's start. If it does mark steps, with Lightning or stepsight, add "
+            "launches count from the program's start. If it does train, or mark steps with stepsight, add "
             "--window to count them from its window."
         )
     if request.reruns:

@@ -1,4 +1,4 @@
-"""Whether a command will mark steps: whether its scripts, or the project's modules behind them, use Lightning or us."""
+"""Whether a command will have steps: whether its scripts, or the project's modules behind them, train or use us."""
 
 from __future__ import annotations
 
@@ -10,28 +10,41 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_FILES = 500
 _MAX_BYTES = 2**20
 _MARKERS = {"stepsight", "lightning", "pytorch_lightning"}
 _IMPORT = re.compile(r"(?m)(?:^|[;:'\"])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|[\w., \t]+)")
 _PROFILED = re.compile(r"stepsight\.profiled\b|from stepsight(\.serving)? import (\([^)]*|.*)\bprofiled\b")
+# An optimizer, or a Trainer that has one, outside a comment.
+_TRAINS = re.compile(r"(?m)^[^#\n]*?(\btorch\.optim\b|\boptim\.\w+\(|Trainer\(|opt\w*\.step\(|\.step\(\w*opt)")
 _APPLICATION = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?")  # As uvicorn and gunicorn take it.
 
 
+class _Source(NamedTuple):
+    text: str
+    modules: list[str]  # Those that it imports.
+    is_library: bool
+
+
 def marks_steps(program: str, command: list[str]) -> bool:
-    return any(_has_marker(modules) for _, modules in _sources(program, command))
+    """An optimizer counts only in the project's own files, since torchrun's and accelerate's name some too."""
+    return any(
+        _has_marker(each.modules) or (not each.is_library and _TRAINS.search(each.text))
+        for each in _sources(program, command)
+    )
 
 
 def serves(program: str, command: list[str]) -> bool:
     """Whether the command uses `stepsight.profiled`."""
-    return any(_has_marker(modules) and _PROFILED.search(text) for text, modules in _sources(program, command))
+    return any(_has_marker(each.modules) and _PROFILED.search(each.text) for each in _sources(program, command))
 
 
-def _sources(program: str, command: list[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yield the text of each script or module that the command leads to, with the modules that it imports."""
+def _sources(program: str, command: list[str]) -> Iterator[_Source]:
+    """Yield each script or module that the command leads to."""
     inline = list(_imports("\n".join(command)))  # python -c
-    yield "\n".join(command), inline
+    yield _Source("\n".join(command), inline, is_library=False)
     entries = [Path(program), *_files_named(command)]
     roots = [Path.cwd(), *(file.absolute().parent for file in entries)]
     inline = [module for module in inline if not _has_marker([module])]
@@ -44,7 +57,7 @@ def _sources(program: str, command: list[str]) -> Iterator[tuple[str, list[str]]
         seen.add(file)
         text = _text(file)
         modules = list(_imports(text))
-        yield text, modules
+        yield _Source(text, modules, _is_library(file))
         modules = [module for module in modules if not _has_marker([module])]
         # An installed program is followed into its own package, but no further into libraries.
         is_program = file.suffix != ".py"

@@ -183,6 +183,7 @@ class CallDriver:
     def _start_thread(self) -> None:
         if self._thread is None and self._start_lock.acquire(blocking=False):
             self._on_start()
+            self._session.launch.replies.reached("step")
             self.listen()
             self._thread = threading.Thread(target=self._run, name="stepsight", daemon=True)
             self._thread.start()
