@@ -13,6 +13,7 @@ from support import JOBS, PYTHON, STEPSIGHT, OfflineRun, executable, run, script
 from wandb_server import WandbServer
 
 from stepsight import StepsightError, summarize
+from stepsight.config.settings import Settings
 from stepsight.launcher.ncu.relay import Relay
 from stepsight.launcher.ncu.scan import marks_steps
 from stepsight.lightning import StepsightCallback
@@ -453,3 +454,33 @@ def test_a_range_is_not_replayed_in_a_job_of_several_ranks(stand_in):
     done = run(*NCU, "--replay-mode", "range", "--", PYTHON, job, env={"WORLD_SIZE": "2"})
     assert done.stdout.endswith("the end\n")
     assert ("would hang in its collectives" in done.stderr, windows()) == (True, [])
+
+
+UNCHANGED = """
+    import torch
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(40):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    print("the end")
+"""
+
+
+def test_an_unchanged_loop_gets_a_window_under_ncu(stand_in):
+    done = run(*NCU, "--", PYTHON, script(UNCHANGED))
+    assert "--profile-from-start=off" in measuring(stand_in)
+    assert (done.stdout, "no window" in done.stderr) == ("the end\n", False)
+    assert [summary["steps"]["first"] for summary in windows()] == [Settings.skip]
+
+
+def test_an_unchanged_loop_ends_after_its_window_in_each_pass_of_deep(stand_in, recorded_nsys):
+    done = run(*DEEP, "--launch-count", 5, "--", PYTHON, script(UNCHANGED))
+    assert (done.stdout, done.stderr.count("the job ends here"), "no window" in done.stderr) == ("", 2, False)
+    assert windows()[0]["ncu"]["file"] == "capture.ncu-rep"
+
+
+def test_a_window_that_never_comes_has_its_cause_and_the_way_to_do_without(stand_in):
+    last = run(*NCU, "--window", "--", PYTHON, "-c", "pass").stderr.splitlines()[-1]
+    assert "no steps were seen: torch was not imported" in last
+    assert last.endswith("add --from-start.")

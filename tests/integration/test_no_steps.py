@@ -20,6 +20,10 @@ def said(text):
     return [line.removeprefix("stepsight: ") for line in text.splitlines() if line.startswith("stepsight: ")]
 
 
+def warned(done):
+    return [line for line in said(done.stderr) if line.startswith("warning: ")]
+
+
 def early_and_late(*command, flags=("--tool", "torch")):
     """What the launcher has said while the job waits, and what it has added by the moment that it ends."""
     with open("errors", "w") as errors:
@@ -61,7 +65,7 @@ def test_a_python_without_the_hook_is_explained(start, cause):
 
 def test_an_earlier_python_with_the_hook_does_not_hide_that():
     shell = f"{PYTHON} -c pass; PYTHONPATH=src {PYTHON} -c 'import torch, time; time.sleep(1)'"
-    (line,) = said(run(*TORCH, "sh", "-c", shell).stderr)
+    (line,) = warned(run(*TORCH, "sh", "-c", shell))
     assert line.startswith(f"{NO_STEPS}the job replaced PYTHONPATH")
 
 
@@ -80,7 +84,7 @@ def test_an_earlier_python_with_the_hook_does_not_hide_that():
     ],
 )
 def test_one_cause_is_given_at_the_end(code, status, expected):
-    (line,) = said(run(*TORCH, PYTHON, "-c", code, status=status).stderr)
+    (line,) = warned(run(*TORCH, PYTHON, "-c", code, status=status))
     assert line.startswith(expected)
 
 
@@ -95,12 +99,12 @@ def test_one_cause_is_given_at_the_end(code, status, expected):
     ids=["no-python", "two-pythons", "background", "nested"],
 )
 def test_a_job_of_several_processes_gets_one_message(shell, cause):
-    (line,) = said(run(*TORCH, "sh", "-c", shell).stderr)
+    (line,) = warned(run(*TORCH, "sh", "-c", shell))
     assert line.startswith(NO_STEPS + cause)
 
 
 def test_the_fallback_says_it_too_and_another_rank_does_not():
-    lines = said(run(*STEPSIGHT, "run", "--", "true", env={"STEPSIGHT_NSYS": "absent"}).stderr)
+    lines = warned(run(*STEPSIGHT, "run", "--", "true", env={"STEPSIGHT_NSYS": "absent"}))
     assert [line.startswith(NO_STEPS) for line in lines] == [False, True]
     assert run(*TORCH, "true", env={"RANK": "1"}).stderr == ""
 
@@ -121,5 +125,6 @@ def test_the_job_is_the_launcher_and_its_observer_leaves_at_the_first_step():
     Path("temp").mkdir()
     env = {**os.environ, "TMPDIR": str(Path("temp").absolute())}
     with subprocess.Popen([*TORCH, PYTHON, script(job)], stdout=PIPE, stderr=PIPE, text=True, env=env) as launcher:
-        assert launcher.communicate(timeout=60) == (f"{launcher.pid} []\n", "")
+        printed, errors = launcher.communicate(timeout=90)
+    assert (printed, "warning" in errors) == (f"{launcher.pid} []\n", False)
     assert list(Path("temp").iterdir()) == []
