@@ -18,11 +18,13 @@ def test_they_match_a_loop_whose_cpu_runs_far_ahead(monkeypatch):
     layers = [torch.nn.Embedding(100, WIDTH), *(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))]
     model = torch.nn.Sequential(*layers).to("cuda", torch.bfloat16)
     batch = {"input_ids": torch.randint(100, (ROWS, TOKENS), device="cuda")}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
     flops = 4 * 3 * 2 * ROWS * TOKENS * WIDTH**2
 
     def train():
         model(batch["input_ids"]).sum().backward()
-        model.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
     def measure(steps):
         torch.cuda.synchronize()
@@ -36,7 +38,7 @@ def test_they_match_a_loop_whose_cpu_runs_far_ahead(monkeypatch):
     step_s, synchronize, waits, step = measure(150), torch.cuda.synchronize, [], None
 
     def watched(original):
-        return lambda *args: waits.append(step) or original(*args)
+        return lambda *args, **kwargs: waits.append(step) or original(*args, **kwargs)
 
     for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
         monkeypatch.setattr(owner, "synchronize", watched(owner.synchronize))

@@ -96,7 +96,7 @@ class StepMeter:
 
     def end_step(self) -> None:
         if not self._times_this_step:
-            self._is_warm = self._is_on
+            self._is_warm, self._fetching_since = self._is_on, None
             return
         if self._is_spoiled:
             self.drop_step()

@@ -175,6 +175,8 @@ class StepDriver:
         self.run_clock.note((time.perf_counter(), Event.STEP if Window.active is None else Event.PROFILED_STEP, number))
         if Window.active is None:
             self._meter.begin_step()
+        else:  # It may be another driver's.
+            self._meter.pause("window")
         self.ranges.begin_step(number, marked=self.marking)
         watches_each_step = self._settings.stop_after_window or self._settings.slow_factor
         busy = self.marking or self.session.results.pending or watches_each_step or self._launcher_awaits_step
