@@ -1,5 +1,6 @@
 """The live step figures against a loop that was measured, with no GPM, as on an A100."""
 
+import math
 import time
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_they_match_a_loop_whose_cpu_runs_far_ahead(monkeypatch):
         monkeypatch.setattr(owner, "synchronize", watched(owner.synchronize))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", None)
     with stepsight.Profiler(skip=150, count=3, live_interval_s=1, peak_tflops=1000, trackers=[]) as profiler:
-        end = None
+        end = math.inf
         for step, _ in enumerate(profiler.steps([batch] * 20_000)):
             train()
             if step % 200 == 199:  # As a job that logs its loss.
@@ -53,8 +54,9 @@ def test_they_match_a_loop_whose_cpu_runs_far_ahead(monkeypatch):
                 profiler.pause()
                 synchronize()
                 time.sleep(0.3)
-            end = end or (profiler.summaries and time.monotonic() + 3)
-            if end and time.monotonic() > end:
+            if profiler.summaries:
+                end = min(end, time.monotonic() + 4)
+            if time.monotonic() > end:
                 break
     readings = read_live_file(*Path().glob("stepsight-out/live-*.csv"))
     print(f"measured {step_s * 1e3:.3f} ms, MFU {flops / step_s / 1e13:.2f}%; synchronized in steps {waits}")
