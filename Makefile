@@ -3,10 +3,11 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
+TRL := .trl
 OLDEST := .oldest
 OLDEST_FILES := $(patsubst %,tests/integration/test_%.py,lightning huggingface wandb versions launcher ncu_launcher live)
 # Four whole files, and from the others what leans on Lightning or wandb: the added callback, --deep and live rows.
-OLDEST_TESTS := test_lightning or test_huggingface or test_wandb or test_versions or without_the_callback \
+OLDEST_TESTS := test_lightning or (test_huggingface and not grpo) or test_wandb or test_versions or without_the_callback \
 	or deep_gives_one_summary or deep_logs_once or server_with_no_run
 
 .PHONY: demo test test-fast test-oldest lint
@@ -14,7 +15,7 @@ OLDEST_TESTS := test_lightning or test_huggingface or test_wandb or test_version
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(TRL)/installed
 	$(BIN)/pytest -n $(WORKERS)
 
 test-fast: $(VENV)/installed
@@ -40,6 +41,11 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(TRL)/installed: constraints-trl.txt | $(VENV)/installed
+	rm -rf $(TRL)
+	$(BIN)/pip install --quiet --no-deps --target $(TRL) --requirement constraints-trl.txt
 	touch $@
 
 $(OLDEST)/installed: constraints-oldest.txt | $(VENV)/installed

@@ -1,6 +1,7 @@
 """The callback in a real transformers Trainer."""
 
 import json
+import os
 import pickle
 import time
 from pathlib import Path
@@ -11,7 +12,19 @@ import torch
 import transformers
 from accelerate.utils.deepspeed import DeepSpeedEngineWrapper
 from jobs.tiny_transformers import Model, Samples, Stream, trainer
-from support import EXAMPLES, JOBS, PYTHON, STEPSIGHT, OfflineRun, phases_by_step, run, spans, windows
+from support import (
+    EXAMPLES,
+    JOBS,
+    PYTHON,
+    ROOT,
+    STEPSIGHT,
+    OfflineRun,
+    phases_by_step,
+    run,
+    skip_outside_ci,
+    spans,
+    windows,
+)
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
@@ -214,6 +227,19 @@ def test_a_subclasss_generation_and_scoring_are_not_copies():
     assert named == ["data", "to_device", "generate", "backward", "optimizer"]
     assert callback.summaries[0].phases["prepare_inputs"].host_ms >= 2 * 50
     assert "generate" not in vars(generating.model)
+
+
+def test_real_grpo_has_a_phase_for_generation_and_one_for_its_rewards():
+    if not (trl := ROOT / ".trl").is_dir():
+        skip_outside_ci("needs TRL, which `make test` puts in .trl.")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = (*STEPSIGHT, "run", "--tool", "torch", "--skip", 2, "--count", 2, "--", PYTHON, JOBS / "grpo.py")
+    run(*command, env=offline | {"PYTHONPATH": os.pathsep.join((os.environ["PYTHONPATH"], str(trl)))})
+    (summary,) = windows()
+    ms = {name: phase["host_ms"] for name, phase in summary["phases"].items()}
+    assert ms["prepare_inputs"] >= 2 * 50
+    assert ms["generate"] > ms["to_device"]
+    assert (summary["compute"]["recomputed_flops"], ms["backward"] > 0, ms["optimizer"] > 0) == (0, True, True)
 
 
 class Engine:

@@ -16,7 +16,7 @@ from jobs.tiny import loader, model_class, trainer
 from support import JOBS, PYTHON, run, script, wait_for, windows
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from stepsight import Profiler, huggingface, markers
 from stepsight.capture.model import calls
@@ -149,10 +149,10 @@ def test_selective_checkpointing_sees_no_operator_of_stepsights():
 
     def save_all(context, operator, *args, **kwargs):
         seen.add(operator.namespace)
-        return CheckpointPolicy.MUST_SAVE
+        return torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
     def step(_):
-        contexts = create_selective_checkpoint_contexts(save_all)
+        contexts = torch.utils.checkpoint.create_selective_checkpoint_contexts(save_all)
         checkpoint(model, torch.ones(2, 4), use_reentrant=False, context_fn=lambda: contexts).sum().backward()
 
     profile(step)
