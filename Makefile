@@ -7,7 +7,7 @@ TRL := .trl
 OLDEST := .oldest
 OLDEST_FILES := $(patsubst %,tests/integration/test_%.py,lightning huggingface wandb versions launcher ncu_launcher live)
 # Four whole files, and from the others what leans on Lightning or wandb: the added callback, --deep and live rows.
-OLDEST_TESTS := test_lightning or (test_huggingface and not grpo) or test_wandb or test_versions or without_the_callback \
+OLDEST_TESTS := test_lightning or (test_huggingface and not grpo and not the_example) or test_wandb or test_versions or without_the_callback \
 	or deep_gives_one_summary or deep_logs_once or server_with_no_run
 
 .PHONY: demo test test-fast test-oldest lint
@@ -24,8 +24,6 @@ test-fast: $(VENV)/installed
 # The oldest Lightning, transformers, accelerate and wandb that are supported, in front of the usual environment.
 test-oldest: export PYTHONPATH := $(CURDIR)/$(OLDEST):$(CURDIR)/src
 test-oldest: export WANDB_ERROR_REPORTING := false
-# Under torch 2.6 and later, transformers 4.46 can't otherwise read its own checkpoint.
-test-oldest: export TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD := 1
 # The usual huggingface_hub declares a pytest plugin, which the older one lacks.
 test-oldest: export PYTEST_ADDOPTS := -p no:huggingface_hub
 test-oldest: $(VENV)/installed $(OLDEST)/installed

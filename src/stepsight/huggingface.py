@@ -42,6 +42,7 @@ class StepsightCallback(BaseCallback, TrainerCallback):  # type: ignore[misc]
             trainer = _calling_trainer()
             if not self._is_in_charge(trainer):
                 return
+            auto.stand_down()
             for name in ("transformers", "accelerate"):
                 if args.process_index == 0 and (old := too_old(name, sys.modules[name].__version__)):
                     self._warner.warn(f"{old} Steps or phases may be missed.")
@@ -113,7 +114,7 @@ def add_to_every_trainer() -> None:
             if Launch.read().no_checkpoints:
                 write_no_checkpoints(trainer)
         with warner.attempt("add the transformers callback"):
-            auto.stand_down()
+            auto.stand_down()  # Before the Trainer makes its optimizer.
             trainer.callback_handler.callbacks.append(callback := LauncherCallback())
         try:
             return train(trainer, *args, **kwargs)

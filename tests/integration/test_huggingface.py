@@ -76,6 +76,12 @@ def test_evaluation_saving_and_epoch_ends_are_left_out():
     assert summary["steps"]["paused_ms"] >= 300 > summary["window_ms"]
 
 
+def test_an_epochs_last_update_can_have_fewer_micro_batches():
+    trainer(StepsightCallback(skip=1, count=4), data=Samples(7), gradient_accumulation_steps=3).train()
+    passes = {number: (names.count("data"), names.count("backward")) for number, names in phases_by_step().items()}
+    assert passes == {1: (1, 1), 2: (1, 3), 3: (1, 1), 4: (1, 3)}
+
+
 def test_a_stream_that_runs_dry_adds_no_step():
     trainer(StepsightCallback(skip=2, count=4), data=Stream()).train()
     assert spans() == [(2, 4)]

@@ -47,7 +47,7 @@ def test_doctor_names_a_package_that_is_too_old(monkeypatch):
     monkeypatch.setattr(doctor, "_version", old.get)
     monkeypatch.setattr(doctor, "_TORCH_PROBE", "print('2.2.2+cpu None False')")
     assert "torch 2.2.2+cpu is older than 2.4" in doctor._torch(has_gpu=False)[0].found
-    assert "transformers 4.45.2 is older than 4.46.1" in doctor._transformers().found
+    assert "transformers 4.45.2 is older than 4.47" in doctor._transformers().found
     assert "pytorch-lightning 1.9.5 is older than 2.3" in doctor._lightning().found
     assert "wandb 0.16.6 is older than 0.19.10" in doctor._wandb().found
 

@@ -27,6 +27,7 @@ arguments = GRPOConfig(
     max_completion_length=8,
     use_cpu=True,
     bf16=False,
+    gradient_checkpointing=False,
     save_strategy="no",
     report_to=[],
 )

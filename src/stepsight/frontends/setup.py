@@ -47,8 +47,7 @@ def _is_from_arguments(trainer: Any) -> bool:
     """The Trainer doesn't keep who made its optimizer. It is taken for the Trainer's if it is as `optim` says."""
     kind = {"adamw_torch": "AdamW", "adamw_torch_fused": "AdamW", "sgd": "SGD"}.get(trainer.args.optim)
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it.
-    is_given = getattr(trainer, "optimizer_cls_and_kwargs", None) is not None  # Since transformers 4.47.
-    if is_given or type(optimizer).__name__ != kind:
+    if trainer.optimizer_cls_and_kwargs is not None or type(optimizer).__name__ != kind:
         return False
     asks_for_fused: bool = trainer.args.optim == "adamw_torch_fused"
     return bool(optimizer.defaults.get("fused")) == asks_for_fused

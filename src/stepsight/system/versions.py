@@ -7,7 +7,7 @@ import re
 OLDEST = {
     "lightning": "2.3",
     "pytorch-lightning": "2.3",
-    "transformers": "4.46.1",
+    "transformers": "4.47",
     "accelerate": "0.34",
     "torch": "2.4",
     "wandb": "0.19.10",

@@ -21,8 +21,8 @@ def _save_nothing(*args: Any, **kwargs: Any) -> None:
 class _AskForNoCheckpoint(TrainerCallback):  # type: ignore[misc]
     """Has the last word on saving, so that no callback's `on_save` looks for a checkpoint that isn't there."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.best_model_checkpoint = None  # At its end, a resumed Trainer would delete all the others.
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.best_model_checkpoint = None  # After its last log, the Trainer would delete all the others.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_save = False
