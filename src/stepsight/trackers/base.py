@@ -27,6 +27,8 @@ from stepsight.trackers.owners import unpack
 
 WINDOW_WAIT_S = 2
 _MAX_QUEUED_WINDOWS, _MAX_QUEUED_READINGS = 20, 2000
+_UNSENT_READINGS_TO_WARN = 12  # Until then, a window's warning may come, which says more.
+_NO_ANSWER = "it is not answering"
 
 Address = dict[str, Any]  # Which run or folder a tracker logs to, as JSON.
 Send = Callable[[Any], None]  # Calls a tracker's `send`, `send_live` or `send_run`.
@@ -137,7 +139,8 @@ class BaseTracker:
         self._readings: deque[Reading] = deque(maxlen=_MAX_QUEUED_READINGS)
         self._sending: list[Reading] = []  # If that fails, they go again with the next reading.
         self._readings_are_queued = False
-        self._unsent_runs: deque[Run] = deque()
+        self._run_is_unsent = self._has_warned = False
+        self._cause = _NO_ANSWER  # Of the latest failure to send readings or a run.
         self._pid = os.getpid()
 
     def __str__(self) -> str:
@@ -171,7 +174,7 @@ class BaseTracker:
 
     def log(self, summary: Summary, files: list[Path]) -> None:
         if len(self._windows) >= _MAX_QUEUED_WINDOWS:
-            self._warn("it is not answering", files[0].parent)
+            self._warn(_NO_ANSWER, files[0].parent)
             return
         self._windows.append(files[0].parent)
         send = partial(self._send_window, summary, files, hold_for_upload(files))
@@ -186,17 +189,17 @@ class BaseTracker:
             self.queue.submit(self._send_readings, self.context.warner, f"log live counters to {self}")
 
     def log_run(self, run: Run) -> None:
-        self._unsent_runs.append(run)
-        self.queue.submit(self._send_run, self.context.warner, f"log the whole run to {self}")
+        self._run_is_unsent = True
+        self.queue.submit(partial(self._send_run, run), self.context.warner, f"log the whole run to {self}")
 
     def wait(self) -> None:
         """Wait a limited time for what is still being sent, and warn of what is left."""
-        if os.getpid() != self._pid or self.queue.wait(self.final_wait_s):
+        if os.getpid() != self._pid:
             return
-        if self._readings or self._sending or self._unsent_runs:
-            self._warn("it is not answering", window=None)
-        for window in self._windows.copy():
-            self._warn("it is not answering", window)
+        if not self.queue.wait(self.final_wait_s):
+            for window in self._windows.copy():
+                self._warn(_NO_ANSWER, window)
+        self._warn_of_figures()
 
     def flush(self) -> None:
         """Like `wait`, for when the user will log no more. A tracker that holds rows back writes them now."""
@@ -206,7 +209,8 @@ class BaseTracker:
         try:
             self.send(summary, files)
         except Exception as error:
-            self._failed(error, files[0].parent)
+            self._warn(self.describe(error), files[0].parent)
+            self.log_traceback(f"log to {self}", error)
 
     def summarize_command(self, window: Path, flag: str, target: str) -> str:
         words = ["stepsight", "summarize", str(window), flag, target]
@@ -232,26 +236,36 @@ class BaseTracker:
                 self.send_live(self._sending)
             self._sending = []
         except Exception as error:
-            self._failed(error, window=None)
+            self._note_failure(error)
+            if len(self._sending) >= _UNSENT_READINGS_TO_WARN:
+                self._warn_of_figures()
 
-    def _send_run(self) -> None:
+    def _send_run(self, run: Run) -> None:
         try:
-            self.send_run(self._unsent_runs[0])
+            self.send_run(run)
+            self._run_is_unsent = False
         except Exception as error:
-            self._failed(error, window=None)
-        self._unsent_runs.popleft()
+            self._note_failure(error)
 
-    def _failed(self, error: Exception, window: Path | None) -> None:
-        self._warn(self.describe(error), window)
+    def _note_failure(self, error: Exception) -> None:
+        self._cause = self.describe(error)
         self.log_traceback(f"log to {self}", error)
 
-    def _warn(self, cause: str, window: Path | None) -> None:
-        """`window` is None for live readings, and for the account of the whole run."""
-        what, remedy = "the run's figures", "`stepsight summarize` logs live-*.csv and run-*.json later."
-        if window is not None:
-            what, remedy = "a window", "The files are kept."
-            if command := self.retry_command(window):
-                remedy += f" To log a window later: {command}"
+    def _warn_of_figures(self) -> None:
+        """If readings or a run are unsent, and the user has not yet heard that this tracker fails."""
+        lacks_readings = bool(self._readings or self._sending)
+        if (lacks_readings or self._run_is_unsent) and not self._has_warned:
+            what = "live counters" if lacks_readings else "the whole run"
+            self._say(what, self._cause, "`stepsight summarize` logs live-*.csv and run-*.json later.")
+
+    def _warn(self, cause: str, window: Path) -> None:
+        remedy = "The files are kept."
+        if command := self.retry_command(window):
+            remedy += f" To log a window later: {command}"
+        self._say("a window", cause, remedy)
+
+    def _say(self, what: str, cause: str, remedy: str) -> None:
+        self._has_warned = True
         self.context.warner.warn(f"could not log {what} to {self} ({cause.rstrip('. ')}). {remedy}", f"{self}, {what}")
 
 
