@@ -153,3 +153,18 @@ def test_a_loader_that_pins_already_is_not_told_to():
     facts = {"num_workers": "2", "pin_memory": "True"}
     assert "pin_memory=True" not in advice.pin_inputs(Job(recorded=facts, framework="loop"))
     assert "pin_memory=True" in advice.pin_inputs(Job(recorded=facts | {"pin_memory": "False"}, framework="loop"))
+
+
+@pytest.mark.parametrize(
+    ("version", "option", "has_layer_class"), [("4.47.0", "torch_dtype", False), ("4.57.1", "dtype", True)]
+)
+def test_advice_names_only_what_the_jobs_transformers_has(version, option, has_layer_class):
+    model = TransformersModel("LlamaForCausalLM", is_checkpointed=True)
+    job = Job(
+        recorded={"transformers_version": version},
+        framework="serving",
+        generator="transformers",
+        transformers_model=model,
+    )
+    assert f"(..., {option}=torch." in advice.mixed_precision(job, has_bf16=True, uses_tf32=False)
+    assert ("GradientCheckpointingLayer" in advice.checkpoint_less(job, share=0.5)) == has_layer_class
