@@ -74,7 +74,8 @@ class Monitor:
                     self._history = History(self._out_dir)
                 self._stopping = threading.Event()
                 arguments = (every_s, counters, open_endpoint, self._stopping)
-                thread = threading.Thread(target=self._run, args=arguments, name="stepsight-live", daemon=True)
+                run = self._warner.attempt("take live readings")(self._run)
+                thread = threading.Thread(target=run, args=arguments, name="stepsight-live", daemon=True)
                 thread.start()
                 self._thread = thread
             if every_s and has_steps:
@@ -111,8 +112,7 @@ class Monitor:
             with self._warner.attempt("serve Prometheus metrics"):
                 self._endpoint = open_endpoint()
         if every_s:
-            with self._warner.attempt("take live readings"):
-                self._take_readings(every_s, counters, stopping)
+            self._take_readings(every_s, counters, stopping)
         while self._endpoint is not None and self._tick(stopping):
             pass
 

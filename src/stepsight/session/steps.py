@@ -223,6 +223,7 @@ class StepDriver:
         """Say what the coming steps are fetched from."""
         self._windows.loaders.use(batches)
 
+    @_guarded
     def count_batch(self, batch: object) -> None:
         """Note the size of one of this step's batches. Front ends call it in every step, marked or not."""
         try:
