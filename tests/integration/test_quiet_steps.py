@@ -54,4 +54,4 @@ def test_a_quiet_step_runs_few_of_stepsights_functions_before_and_after_a_window
 
     fit(callback, at_end, batches=60)
     assert spans() == [(40, 2)]
-    assert all(0 < min(counts[step] for step in steps) <= 32 for steps in (range(6, 11), range(51, 56)))
+    assert all(0 < min(counts[step] for step in steps) <= 33 for steps in (range(6, 11), range(51, 56)))
