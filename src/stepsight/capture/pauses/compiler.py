@@ -17,7 +17,7 @@ from stepsight import markers
 from stepsight.capture.line_names import PACKAGE_FILES
 from stepsight.system import versions
 
-_TESTED_TORCH = ([2, 11], [2, 12], [2, 13])
+_TESTED_TORCH = ([2, 11], [2, 12], [2, 13], [2, 14], [2, 16])
 _MOST_BREAKS = 100
 _MOST_CHARACTERS = 140
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")  # Dynamo's name for the code after a break.
