@@ -12,6 +12,7 @@ from stores import Experiment
 from support import StandIn, executable, skip_outside_ci, unpack
 
 from stepsight import StepsightError
+from stepsight.frontends.annotation import Annotation
 from stepsight.system.tools import find_tool
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Test modules are imported before any fixture runs.
@@ -43,6 +44,7 @@ def no_unasked_failures(request, tmp_path_factory, monkeypatch):
 def isolated(request, tmp_path, monkeypatch):
     """Each test runs in a folder of its own, with W&B offline, no telemetry and none of the developer's settings."""
     monkeypatch.chdir(tmp_path)
+    Annotation.phases.clear()
     if Path("/dev/nvidiactl").exists() and request.path.parent.name != "gpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name in list(os.environ):

@@ -190,7 +190,7 @@ def test_a_batch_that_a_hook_skips_is_not_counted():
     [
         ({"skip": 8}, [(8, 3)], ""),
         ({"skip": 4}, [(6, 1)], "resumed inside the window"),
-        ({"skip": 1}, [], "began at step 6, after its window"),
+        ({"skip": 1}, [(7, 3)], ""),
         ({"skip": 1, "every": 7}, [(8, 3)], ""),
     ],
 )
@@ -201,6 +201,14 @@ def test_steps_keep_their_numbers_after_a_resume(settings, expected, said, capsy
     trainer(pl, StepsightCallback(count=3, **settings), max_epochs=2).fit(Tiny(), loader(6), ckpt_path="first.ckpt")
     assert spans() == expected
     assert said in capsys.readouterr().err
+
+
+def test_a_second_fit_counts_skip_from_its_own_first_step():
+    fitting, model = trainer(pl, StepsightCallback(skip=2, count=3)), Tiny()
+    fitting.fit(model, loader(8))
+    fitting.fit_loop.max_epochs = 2
+    fitting.fit(model, loader(8))
+    assert spans() == [(2, 3), (10, 3)]
 
 
 def test_a_resume_from_the_middle_of_an_epoch():
