@@ -88,7 +88,8 @@ def test_a_plain_loop_logs_to_its_own_wandb_run(tool, request):
     logged = OfflineRun()
     (row,) = logged.rows("stepsight/step_ms")
     assert row["stepsight/step_ms"] == pytest.approx(summary["unprofiled"]["step_ms"], rel=1e-3)
-    assert [each["phase"] for each in logged.table(row, "stepsight/phases")][:4] == STEP
+    assert len(logged.table(row, "stepsight/modules")) == 5
+    assert logged.uploaded() == [["report.html", "summary.json"]]
     assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(step, step) for step in range(12)]
 
 
