@@ -15,13 +15,10 @@ with stepsight.Profiler(skip=20, count=5) as profiler:
     for batch in profiler.steps(loader):
         with stepsight.annotate("to_device"):
             batch = batch.to(device)
-        with stepsight.annotate("forward"):
-            loss = torch.nn.functional.mse_loss(model(batch), batch)
-        with stepsight.annotate("backward"):
-            loss.backward()
-        with stepsight.annotate("optimizer"):
-            optimizer.step()
-            optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(batch), batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 for summary in profiler.summaries:
     print(f"{summary.steps.mean_ms:.2f} ms a step")

@@ -66,6 +66,9 @@ class ScriptDriver(StepDriver):
         super().close(error or getattr(sys, "last_value", None), timeout_s)
 
     def stand_down(self) -> None:
+        """Steps that came to no window were only a warm-up for the script's own front end, and leave nothing."""
         hooks.listen(None)
+        if self.session.window_is_owed and self.session.window is None:
+            self.run_clock.discard()
         self.session.window_is_owed = False
         self.close()

@@ -89,6 +89,12 @@ class RunClock:
         self.release()
         return self._final
 
+    def discard(self) -> None:
+        """End the run with no report and no file."""
+        self.release()
+        if self._file is not None:
+            self._file.remove()
+
     def release(self) -> None:
         """Leave nothing running, even if the run's end was interrupted before `stop`."""
         self.unhook()

@@ -34,3 +34,7 @@ class RunFile:
             self.outcome = f"It could not be saved in {self._file.parent}: {error.strerror}."
             with suppress(OSError):
                 unfinished.unlink()
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self._file.unlink()
