@@ -23,7 +23,9 @@ from stepsight.system.messages import warn
 SAFETY_NET = (
     *("system.switches", "system.messages", "config"),
     *("frontends.annotation", "frontends.loop", "frontends.serving.decorator", "frontends.callback"),
-    *(f"session.steps.StepDriver.{name}" for name in ("end_step", "close")),
+    *(f"session.steps.StepDriver.{name}" for name in ("end_step", "close", "count_batch", "attempt")),
+    *("frontends.auto.driver", "frontends.auto.start", "frontends.auto.hooks.Hooks._tell", "frontends.batches"),
+    *("frontends.auto.phases.PhaseMarker.fail", "frontends.auto.steps.StepFinder.finish"),
     *("session.step_windows.StepWindows.close", "session.session.Session.close_window"),
     *(f"session.window.Window.{name}" for name in ("close", "_stop", "_release", "_stopping_on_failure")),
     *("capture.torch.backend.TorchBackend.stop", "capture.torch.threaded.ThreadedTorchBackend.stop"),
@@ -72,10 +74,11 @@ BROKEN_JOB = """
     ("front_end", "parts", "fewest"),
     [
         ("loop", [""], 150),
+        ("unchanged", ["frontends.auto", "capture.model.calls"], 40),
         ("server", SERVER_PARTS, 60),
         ("lightning", LIGHTNING_PARTS, 20),
     ],
-    ids=["loop", "server", "lightning"],
+    ids=["loop", "unchanged", "server", "lightning"],
 )
 def test_whichever_function_fails_the_job_goes_on_and_nothing_stays_on(front_end, parts, fewest):
     quick_analysis = f'exec cp {DATA}/summary-v1.json "$(dirname "$5")/summary.json"'

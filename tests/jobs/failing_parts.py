@@ -22,6 +22,8 @@ import torch
 
 import stepsight
 from stepsight.capture import ranges
+from stepsight.config.launch import Launch
+from stepsight.frontends import auto
 from stepsight.session.window import Window
 
 STEPS = 9
@@ -46,6 +48,19 @@ def loop():
                 done += int(torch.ones(1).sum())
             if index == STEPS - 1:
                 assert not is_recording(), "it was recording after the window"
+    return done
+
+
+def unchanged():
+    os.environ.update(Launch({"skip": 3, "count": 3}).to_environment())
+    auto.start()
+    optimizer, done = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters()), 0
+    for batch in torch.utils.data.DataLoader(torch.ones(STEPS, 2)):
+        model(batch).sum().backward()
+        optimizer.step()
+        done += 1
+    if auto._driver is not None:
+        auto._driver.close()
     return done
 
 
@@ -146,6 +161,8 @@ def main(front_end, *parts):
         importlib.import_module(f"stepsight.{module}")
     with torch.profiler.profile():  # Its first start is slow.
         job = globals()[front_end]
+    if front_end == "unchanged":
+        torch.optim.SGD([torch.ones(1)])  # It loads torch's compiler.
     sys.executable = str(Path("python").absolute())
     used = in_a_child(functools.partial(used_by, job))
     assert isinstance(used, list), used
