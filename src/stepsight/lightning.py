@@ -204,7 +204,7 @@ class StepsightCallback(BaseCallback, *_CALLBACKS):  # type: ignore[misc]
 
 for _name in dir(_CALLBACKS[0]):
     if _name.startswith("on_") or _name in ("setup", "teardown"):
-        setattr(StepsightCallback, _name, misuse.only_for(_TRAINERS, getattr(StepsightCallback, _name)))
+        misuse.keep_for_trainers(StepsightCallback, _name, _TRAINERS)
 
 
 class LauncherCallback(StepsightCallback):

@@ -32,7 +32,7 @@ SAFETY_NET = (
     *("capture.torch.threaded.ThreadedTorchBackend._record", "capture.torch.state.clear_running_flag"),
     *(f"session.sigterm.guard.SigtermGuard.{name}" for name in ("set_wanted", "_remove", "_is_in_place")),
     *("session.sigterm.guard._Deadline._await_signal", "capture.budget.StepBudget._run"),
-    *("capture.line_sampler.LineSampler._run", "capture.line_sampler.LineSampler.stop"),
+    *("capture.line_sampler.LineSampler._run", "capture.line_sampler.LineSampler.stop", "live.monitor.Monitor._run"),
     *("session.loop_window.LoopWindow.close", "session.loop_window.LoopWindow._stop"),
     *("session.calls.window.CallWindow.close", "session.calls.window.CallWindow._stop"),
     *(f"session.calls.driver.CallDriver.{name}" for name in ("_close_window", "close", "_on_call", "_run")),
@@ -74,7 +74,7 @@ BROKEN_JOB = """
     ("front_end", "parts", "fewest"),
     [
         ("loop", [""], 150),
-        ("unchanged", ["frontends.auto", "capture.model.calls"], 40),
+        ("unchanged", ["frontends.auto"], 30),
         ("server", SERVER_PARTS, 60),
         ("lightning", LIGHTNING_PARTS, 20),
     ],

@@ -203,6 +203,20 @@ def test_steps_keep_their_numbers_after_a_resume(settings, expected, said, capsy
     assert said in capsys.readouterr().err
 
 
+def test_a_subclass_keeps_the_hooks_of_another_callback_behind_it():
+    epochs = []
+
+    class Counting(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            epochs.append(trainer.current_epoch)
+
+    class Both(StepsightCallback, Counting):
+        pass
+
+    trainer(pl, Both(skip=None), max_epochs=2).fit(Tiny(), loader(2))
+    assert epochs == [0, 1]
+
+
 def test_a_second_fit_counts_skip_from_its_own_first_step():
     fitting, model = trainer(pl, StepsightCallback(skip=2, count=3)), Tiny()
     fitting.fit(model, loader(8))

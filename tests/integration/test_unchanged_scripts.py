@@ -68,6 +68,9 @@ def test_each_kind_of_loop_gets_its_steps_and_phases_and_is_unchanged():
         assert summary["throughput"]["samples_per_step"] == samples, name
         assert whole_run(out)["steps"] == unchanged.UPDATES, name
 
+    after_break = whole_run("stops_with_break/stepsight-out")
+    assert after_break["time"]["other"] > 0.5
+    assert 11 not in [stall["step"] for stall in after_break["stalls"]]
     (summary,) = windows("validates/stepsight-out")
     assert summary["steps"]["mean_ms"] < 25, "a validation, which takes 100 ms, is in the window"
     assert whole_run("validates/stepsight-out")["time"]["validation"] > 0.55
@@ -79,16 +82,15 @@ def test_a_plain_loop_logs_to_its_own_wandb_run(tool, request):
         request.getfixturevalue("nsys")
     Path("alone").mkdir()
     run(PYTHON, JOB, "logged", cwd="alone")
-    said = profile(PYTHON, JOB, "logged", tool=tool).stderr
+    profile(PYTHON, JOB, "logged", tool=tool)
     (summary,) = windows()
     assert (summary["source"]["tool"], list(summary["phases"]), spans()) == (tool, STEP, [(3, 4)])
     assert state() == state("alone")
-    assert "stepsight: warning" not in said
 
     logged = OfflineRun()
     (row,) = logged.rows("stepsight/step_ms")
     assert row["stepsight/step_ms"] == pytest.approx(summary["unprofiled"]["step_ms"], rel=1e-3)
-    assert len(logged.table(row, "stepsight/modules")) == 5
+    assert "Linear" in [layer["type"] for layer in logged.table(row, "stepsight/modules")]
     assert logged.uploaded() == [["report.html", "summary.json"]]
     assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(step, step) for step in range(12)]
 

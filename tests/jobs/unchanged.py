@@ -78,6 +78,7 @@ def stops_with_break():
         train(model, optimizer, x)
         if step == UPDATES:
             break
+    time.sleep(0.5)
     return model
 
 

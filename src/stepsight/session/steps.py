@@ -275,6 +275,16 @@ class StepDriver:
         self._end_job_if_done()
 
     @_guarded
+    def end_step_late(self, seconds: float) -> None:
+        """End a step that has been over for so long. Its range is too long by now, so a window leaves it out."""
+        self.run_clock.note((time.perf_counter(), Event.WAS_OVER, round(seconds * 1e3)))
+        self._meter.spoil_step()
+        if self.session.window is None:
+            self.end_step()
+        else:
+            self.drop_step(ran=True)
+
+    @_guarded
     def drop_step(self, ran: bool) -> None:
         """End a step without counting it: one that was cut short (`ran`), or a fetch that found no more batches."""
         if self.ranges.in_step:

@@ -44,11 +44,15 @@ class StepFinder(PhaseMarker):
         self._follow(Follower(self._begin_at_model, self._could_begin, self._begin_first_step))
 
     def finish(self) -> None:
-        """The run is ending. A last step counts unless the job has long since gone on to something else."""
+        """The run is ending. After a `break`, no fetch has ended the last step."""
         hooks.report_compiled_update()
-        if self._updated and time.perf_counter() - self._updated_at < self._last_step_s:
+        if not self._updated:
+            self.driver.drop_step(ran=self._has_work)
+        elif (since_update := time.perf_counter() - self._updated_at) < self._last_step_s:
             self._end_step()
-        self.driver.drop_step(ran=bool(self._updated))
+        else:
+            self._reset_step()
+            self.driver.end_step_late(since_update)
         self.stop_following_model()
 
     def begin_epoch(self, loader: Any) -> None:

@@ -8,7 +8,6 @@ import mmap
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from stepsight.capture import device
@@ -24,16 +23,19 @@ _warner = Warner()
 _accounted_for = mmap.mmap(-1, 1)  # A flag that forked processes share, since under ddp_fork they run the callback.
 
 
-def only_for(trainers: tuple[type, ...], hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a callback's hook. Only a Trainer's call reaches it, since `fabric.call` passes whatever the job likes."""
+def keep_for_trainers(callback: Any, name: str, trainers: tuple[type, ...]) -> None:
+    """Let only a Trainer's call reach this hook of the class, since `fabric.call` passes whatever the job likes."""
+    own = vars(callback).get(name)
 
-    @functools.wraps(hook)  # Lightning looks through this to see whether a hook is overridden.
+    @functools.wraps(getattr(callback, name))  # Lightning looks through this to see whether a hook is overridden.
     def guarded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(args[0] if args else kwargs.get("trainer"), trainers):
-            return hook(self, *args, **kwargs)
-        return warn_of_fabric()
+        if not isinstance(args[0] if args else kwargs.get("trainer"), trainers):
+            return warn_of_fabric()
+        if own is None:  # A user's subclass may have another callback behind this one.
+            return getattr(super(callback, self), name)(*args, **kwargs)
+        return own(self, *args, **kwargs)
 
-    return guarded
+    setattr(callback, name, guarded)
 
 
 def warn_of_fabric() -> None:

@@ -10,7 +10,8 @@ class Event:
 
     STEP, PROFILED_STEP, STEP_DONE, STEP_CUT, NO_STEP, PAUSE = range(6)
     FETCH, FETCHED, VALIDATION, VALIDATED, CHECKPOINT, CHECKPOINTED = range(6, 12)
-    COLLECTION, COLLECTED = range(12, 14)
+    WAS_OVER = 12  # The open step ended so many milliseconds ago, which only shows now.
+    COLLECTION, COLLECTED = range(13, 15)
 
 
 Moment = tuple[float, int, int]  # The time on `perf_counter`, an `Event`, and the number of a step that begins.

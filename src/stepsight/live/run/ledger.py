@@ -56,8 +56,12 @@ class Ledger:
             self._fetching, self._reports_fetches = event == Event.FETCH, True
         elif event <= Event.VALIDATED:
             self._validating = event == Event.VALIDATION
-        else:
+        elif event <= Event.CHECKPOINTED:
             self._saving = event == Event.CHECKPOINT
+        else:
+            after_its_end = min(number / 1e3, self._lap.seconds[STEPS])
+            self._lap.seconds[STEPS] -= after_its_end
+            self._lap.seconds[PAUSED] += after_its_end
 
     def add_look(self, now: float, seen: str | None, line: str | None) -> None:
         """`seen` is the use that the job's stack showed, if it showed any."""
