@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from stepsight.capture.ranges import Closer
 from stepsight.system import versions
 from stepsight.system.forks import in_forked_children
-from stepsight.system.messages import attempt_quietly
+from stepsight.system.messages import attempt_quietly, log_failure
 from stepsight.system.stacks import innermost_frames
 
 TESTED_COMPILERS = ([2, 11], [2, 12], [2, 13], [2, 14])
@@ -149,7 +149,11 @@ class ModuleCalls:
             _end(closers)
 
     def _listeners(self) -> list[Follower]:
-        return [each for each in self.followers if each.is_listening()]
+        try:
+            return [each for each in self.followers if each.is_listening()]
+        except Exception as error:  # `attempt_quietly` would slow each layer.
+            log_failure("follow a layer", error)
+            return []
 
     def _settle(self) -> None:
         setattr(self._torch.nn.Module, _ATTRIBUTE, self if self._is_on and not self._compiled else None)

@@ -54,9 +54,9 @@ class ScriptDriver(StepDriver):
         self._finder = StepFinder(self)
         self.session.launch.replies.reached("optimizer")
         hooks.install()
-        hooks.listen(self._finder)
-        self._finder.await_first_step()
         at_worker_exit(self._close_at_exit)
+        self._finder.await_first_step()
+        hooks.listen(self._finder)
 
     def close(self, /, error: BaseException | None = None, timeout_s: float = ANALYSIS_TIMEOUT_S) -> None:
         with self.attempt("end the last step"), suppress(WindowDone):
