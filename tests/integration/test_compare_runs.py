@@ -98,7 +98,7 @@ def test_real_runs_name_the_slowed_phase():
     run(PYTHON, script(job))
     text = run(*STEPSIGHT, "compare", "before", "after", "--fail-if-slower", "50", status=1).stdout
     assert text.startswith("Slower: ")
-    assert [line.split()[-1] for line in text.splitlines() if "augment (host)" in line] == ["slower"]
+    assert [line.split()[-1] for line in text.splitlines() if "augment (CPU)" in line] == ["slower"]
     assert run(*STEPSIGHT, "compare", "after", "before", "--fail-if-slower", "0").stdout.startswith("Faster: ")
 
 

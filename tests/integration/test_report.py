@@ -102,11 +102,9 @@ def test_the_timeline_zooms_and_pans_by_button_key_and_mouse(browser, real):
         page.keyboard.press("0")
         assert shown.inner_text() == "24.6 ms shown"
         copies.hover(position={"x": 50, "y": 10})
-        assert re.search(
-            r"host to device, pinned.*64 MiB at \d\d\.\d GB/s", page.get_by_role("tooltip").inner_text(), re.S
-        )
+        assert re.search(r"CPU to GPU, pinned.*64 MiB at \d\d\.\d GB/s", page.get_by_role("tooltip").inner_text(), re.S)
         page.mouse.wheel(0, -1000)
-        copies.get_by_text("host to device, pinned").wait_for()
+        copies.get_by_text("CPU to GPU, pinned").wait_for()
         page.locator(".zoomed").wait_for()
         assert shown.inner_text() == "450 µs shown"
 

@@ -67,7 +67,7 @@ def test_the_profilers_overhead_is_a_slice_of_its_own():
         ("idle", 1),
         ("profiler overhead", 10),
     ]
-    assert "profiler overhead" not in launch_bound(None).to_html()
+    assert "profiler overhead <b>" not in launch_bound(None).to_html()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_numbers_of_a_real_capture_add_up(name):
     logged = scalars(summary, "s") | chart_scalars(summary, "s")
     text = " ".join(repr(summary).split())
 
-    split = re.search(r"time on the GPU (.*?idle)", text)[1]
+    split = re.search(r"of the (?:step|window) (\d+% .*?idle)", text)[1]
     assert sum(map(int, re.findall(r"(\d+)%", split))) == 100
     parts = {key: time for key, time in logged.items() if key.startswith("s/time/")}
     overhead_ms = parts.pop("s/time/profiler_ms", 0)

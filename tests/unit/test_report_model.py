@@ -30,7 +30,7 @@ def test_the_headlines_say_what_they_are_shares_of():
 def test_the_terminal_gives_the_model_per_step_in_place_of_the_kernels():
     lines = lines_of(small_model())
     wanted = [
-        "kernel time 75% matmul, 25% attention",
+        "of kernel time 75% matmul, 25% attention",
         "An MFU of 20% is low.",
         "blocks.*.up (Linear) 2 1.50 ms 2.50 ms",
         "blocks.* (Block) 2 0.50 ms 1.50 ms",

@@ -16,7 +16,7 @@ from stepsight.summary.ranks import Rank, Ranks
         ([SLOW, OPAQUE], 7, "for data: a fix could win back about 3.00 ms per step, 30% of the profiled step."),
         ([], 10, "busy 100% of the profiled step. With no MFU, its work may still be wasteful"),
         ([], 2, "busy only 20%"),
-        ([OPAQUE], 10, "not known to be healthy"),
+        ([OPAQUE], 10, "could not be measured"),
         (None, 10, "summarize its capture again"),
     ],
 )

@@ -35,12 +35,12 @@ def test_the_median_step_is_drawn_with_each_kind_of_work():
         own("step", 40, 45, 2) + kernel(41, 41, 44),
     ).timeline
     assert (timeline.of, timeline.number, timeline.length_ms, timeline.host_shift_ms) == ("step", 1, 10, 0)
-    assert named(timeline, "phases", "Host") == [(1, 5, "forward")]
+    assert named(timeline, "phases", "CPU") == [(1, 5, "forward")]
     assert named(timeline, "phases") == [(2, 7, "forward")]
     assert [(a, b, label.kind) for a, b, label in spans(timeline, "kernels")] == [(2, 6, "tensor"), (4, 7, "unknown")]
     assert next(lane.row for lane in timeline.lanes if lane.name == "kernels") == [0, 1]
     assert named(timeline, "communication") == [(7, 9, "ncclDevKernel_AllReduce_Sum_f32_RING_LL")]
-    assert named(timeline, "copies") == [(0, 1, "host to device, pinned")]
+    assert named(timeline, "copies") == [(0, 1, "CPU to GPU, pinned")]
     assert named(timeline, "idle") == [(1, 2, "idle"), (9, 10, "idle")]
 
 
@@ -48,7 +48,7 @@ def test_a_host_that_runs_steps_ahead_is_moved_above_its_work():
     steps = [own("step", n, n + 1, n) + kernel(n, 10 * n, 10 * n + 10) for n in range(5)]
     timeline = analyse(*steps).timeline
     assert (timeline.number, timeline.length_ms, timeline.host_shift_ms) == (2, 10, 18)
-    assert named(timeline, "step", "Host") == [(0, 1, "step 2")]
+    assert named(timeline, "step", "CPU") == [(0, 1, "step 2")]
     assert [(a, b, label.foreign) for a, b, label in spans(timeline, "kernels")] == [(0, 10, False)]
 
 
@@ -76,7 +76,7 @@ def test_each_process_and_gpu_has_its_lanes():
 
 
 def test_without_a_gpu_there_are_host_lanes_and_without_steps_everything_is_drawn():
-    assert {lane.group for lane in analyse(own("step", 0, 2, 0), own("data", 0, 1)).timeline.lanes} == {"Host"}
+    assert {lane.group for lane in analyse(own("step", 0, 2, 0), own("data", 0, 1)).timeline.lanes} == {"CPU"}
     timeline = analyse(kernel(0, 0, 1), kernel(3, 3, 4)).timeline
     assert (timeline.of, named(timeline, "idle")) == ("capture", [(1, 3, "idle")])
 
@@ -99,7 +99,7 @@ def test_a_call_owns_only_its_own_kernels():
     timeline = summarize(DATA / "calls-loop.sqlite.xz").timeline
     foreign = Counter(label.foreign for *_, label in spans(timeline, "kernels"))
     assert (timeline.of, foreign[False], foreign[True] > 0) == ("call", 7, True)
-    assert [name for *_, name in named(timeline, "phases", "Host")] == ["prefill", "decode"]
+    assert [name for *_, name in named(timeline, "phases", "CPU")] == ["prefill", "decode"]
 
 
 def test_a_real_step_is_whole_and_is_stored_on_one_line(tmp_path):

@@ -75,7 +75,7 @@ def _host_lanes(focus: Focus, notes: list[str]) -> _Lanes:
         for name, ranges in focus.host.items():
             own = ranges[ranges["process"] == process]
             spans = own.assign(start=own["start"] + focus.shift, end=own["end"] + focus.shift)
-            group = "Host" if len(processes) == 1 else f"Process {place}"
+            group = "CPU" if len(processes) == 1 else f"Process {place}"
             yield (group, name), spans.assign(kind="range", foreign=name == "other calls", bytes=UNKNOWN)
 
 

@@ -24,14 +24,14 @@ LABELS = {
     "compute.flops": "FLOPs",
     "serving.latency.p95_ms": "p95 latency",
     "serving.first_chunk.p50_ms": "first chunk",
-    "serving.calls_per_s": "calls a second",
-    "serving.concurrency": "calls open at a time",
+    "serving.calls_per_s": "requests/s",
+    "serving.concurrency": "concurrency",
     "unprofiled.gpu_busy_pct": "GPU busy, unprofiled",
-    "unprofiled.tensor_active_pct": "tensor activity, unprofiled",
+    "unprofiled.tensor_active_pct": "tensor activity, of peak, unprofiled",
     "unprofiled.copy_overhead_pct": "copy overhead, unprofiled",
     "gpu.busy_pct": "GPU busy",
-    "tensor.kernel_time_pct": "tensor-core time",
-    "tensor.active_pct": "tensor activity",
+    "tensor.kernel_time_pct": "tensor-core time, of kernel time",
+    "tensor.active_pct": "tensor activity, of peak",
     "copies.overhead_pct": "copy overhead",
     "gpu.kernel_ms": "kernel time",
     "gpu.kernel_count": "kernel launches",
@@ -163,11 +163,11 @@ def phases(comparison: Comparison) -> Table:
     rows = [
         judged_row(comparison, f"{row.name} ({where})", change, row.status)
         for row in comparison.phases
-        for where, change in (("host", row.host), ("kernels", row.gpu), ("copies", row.copy))
+        for where, change in (("CPU", row.host), ("kernels", row.gpu), ("copies", row.copy))
         if change and (change.before_ms or change.after_ms)
     ]
     if comparison.outside_phases:
-        rows.append(judged_row(comparison, f"{OUTSIDE_PHASES} (host)", comparison.outside_phases, "both"))
+        rows.append(judged_row(comparison, f"{OUTSIDE_PHASES} (CPU)", comparison.outside_phases, "both"))
     return Table(f"phases{per(comparison)}", JUDGED_HEADER, rows, "within noise")
 
 

@@ -34,7 +34,7 @@ def judge(summary: Summary) -> Verdict:
         return Verdict("fix", text)
     if summary.findings:
         first = title(summary.findings[0])
-        return Verdict("unsure", f"{first}: no gain can be put on that, and the run is not known to be healthy.")
+        return Verdict("unsure", f"{first}. The time that this costs could not be measured.")
     if (doubt := _doubt(summary)) is not None:
         return Verdict("unsure", f"Nothing worth fixing was found{doubt}.")
     busy = f"the GPU is busy {headline_figures(summary).gpu_busy_pct:.0f}% of {headline_span(summary)}"
@@ -51,6 +51,11 @@ def judge(summary: Summary) -> Verdict:
 
 def title(finding: Finding) -> str:
     return clip(finding.title or finding.id, _MAX_TITLE).rstrip(".")
+
+
+def manual_section(finding_id: str) -> str:
+    """Where the manual gives the finding's cause, its fix in each framework, and its risks."""
+    return f"docs/findings.md#{finding_id}"
 
 
 def gain(summary: Summary, finding: Finding) -> str:
@@ -82,7 +87,7 @@ def _doubt(summary: Summary) -> str | None:
     if summary.window_ms is None:
         return " in what ncu measured, but it sees no idle time, copies or input stalls"
     if (busy_pct := headline_figures(summary).gpu_busy_pct) is None:
-        return " in the host's times, but no GPU activity was recorded"
+        return " in the CPU times, but no GPU activity was recorded"
     if summary.ranks and summary.ranks.missing:
         return " on the ranks that reported, but some are missing"
     if busy_pct < _BUSY_ENOUGH_PCT:

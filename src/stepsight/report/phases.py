@@ -7,7 +7,7 @@ from stepsight.summary import Summary
 from stepsight.summary.figures import Phase
 from stepsight.summary.formats import OUTSIDE_PHASES, as_ms, per_unit
 
-_Times = list[float | None]  # On the host, in kernels and in copies.
+_Times = list[float | None]  # On the CPU, in kernels and in copies.
 _Row = tuple[str, _Times]
 
 _LEAST_MS = 0.005  # Less would show as 0.00.
@@ -24,7 +24,7 @@ def phase_table(summary: Summary, most: int) -> Table:
         shown = [*rows[: most - 1], (f"{len(hidden)} more phases", _sum(hidden))]
     footer = _closing_rows(summary, rows)
     return Table(
-        header=["phases per call" if served else f"phases{per_unit(summary)}", "host", "kernels", "copies"],
+        header=["phases per call" if served else f"phases{per_unit(summary)}", "CPU", "kernels", "copies"],
         rows=[[name, *map(as_ms, times)] for name, times in shown],
         footer=[[name, *map(as_ms, times)] for name, times in footer],
         bars=bars_of([times for _, times in shown + footer], ["range", "other", "copy"]),

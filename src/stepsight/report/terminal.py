@@ -91,7 +91,8 @@ def _findings(summary: Summary, detail: _Detail) -> list[str]:
             lines += _wrap(finding.message, "     ", "     ")
         if index < detail.fixed:
             lines += _fix(finding.fix)
-    return lines
+    sections = ", ".join(findings.manual_section(finding.id) for finding in summary.findings or ())
+    return lines + _wrap(sections, "  Manual: ", " " * 10)
 
 
 def _fix(fix: str) -> list[str]:
@@ -115,7 +116,8 @@ def _splits(summary: Summary) -> list[str]:
     if shares and (overhead := view.overhead_part(summary)) and overhead.whole_pct:
         shares.append(f"and {overhead.whole_pct}% on top as {overhead.name}")
     categories = [f"{part.whole_pct}% {part.name}" for part in view.categories(summary) if part.whole_pct]
-    return _list("in memory", sizes) + _list("time on the GPU", shares) + _list(view.clock(summary), categories)
+    whole = "of the step" if summary.unit == "step" else "of the window"
+    return _list("in memory", sizes) + _list(whole, shares) + _list(f"of {view.clock(summary)}", categories)
 
 
 def _list(label: str, items: list[str]) -> list[str]:

@@ -72,7 +72,7 @@ def _heading(summary: Summary, timeline: Timeline) -> str:
 
 def _notes(timeline: Timeline) -> list[str]:
     shifted = (
-        f"The host runs {as_ms(timeline.host_shift_ms)} ahead of the GPU. Its lanes are moved by that much, "
+        f"The CPU runs {as_ms(timeline.host_shift_ms)} ahead of the GPU. Its lanes are moved by that much, "
         "to stand above the work that they launched."
     )
     return [shifted, *timeline.notes] if timeline.host_shift_ms else timeline.notes

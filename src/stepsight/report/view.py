@@ -33,7 +33,7 @@ KINDS = {
     "idle": "idle",
     "profiler": "profiler overhead",
 }
-_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute", "torch": "torch.profiler", "host": "the host's clock"}
+_TOOLS = {"nsys": "Nsight Systems", "ncu": "Nsight Compute", "torch": "torch.profiler", "host": "the CPU's clock"}
 
 
 class Headline(NamedTuple):
@@ -131,8 +131,8 @@ def _gpu_headlines(summary: Summary) -> list[Headline]:
         return []
     unit = per_unit(summary)
     launches, time = f"{as_count(summary, gpu.kernel_count)} kernels{unit}", as_ms(summary.per_step(gpu.kernel_ms))
-    unknown = "of kernel time is in tensor-core kernels"
-    if tensor.unknown_time_pct is not None:
+    unknown = "of kernel time is in kernels that use tensor cores"
+    if tensor.unknown_time_pct:
         unknown += f"; {as_pct(tensor.unknown_time_pct)} is unknown"
     exposed = f"{as_ms(summary.per_step(copies.exposed_ms))}{unit} with no kernel running"
     summed = f" on {len(gpu.devices)} GPUs" if len(gpu.devices) > 1 else ""
@@ -149,7 +149,7 @@ def _gpu_headlines(summary: Summary) -> list[Headline]:
     if ncu := summary.ncu:
         detail = f"of kernel time, in {ncu.launch_count} launches"
         if ncu.tensor_ms is not None:
-            detail += f"; tensor pipes busy {as_ms(summary.per_step(ncu.tensor_ms))}{unit}"
+            detail += f"; tensor cores active {as_ms(summary.per_step(ncu.tensor_ms))}{unit}"
         rows.append(Headline("measured by ncu", as_pct(ncu.coverage_pct), detail))
     return rows
 
@@ -157,19 +157,16 @@ def _gpu_headlines(summary: Summary) -> list[Headline]:
 def _step_detail(summary: Summary) -> str:
     step_ms, profiled_ms = summary.unprofiled.step_ms, summary.steps.mean_ms
     if step_ms is None or profiled_ms is None:
-        return "profiled, so it includes the profiler's overhead"
+        return "profiled, so it includes profiler overhead"
     if profiled_ms < step_ms:
         return f"unprofiled; the profiled steps were faster, at {as_ms(profiled_ms)}"
-    return (
-        f"unprofiled; {as_ms(profiled_ms)} with the profiler's overhead of {as_pct(100 * (profiled_ms / step_ms - 1))}"
-    )
+    return f"unprofiled; {as_ms(profiled_ms)} with profiler overhead of {as_pct(100 * (profiled_ms / step_ms - 1))}"
 
 
 def _activity_detail(summary: Summary) -> str:
     over_kernels = summary.window_ms is None or ACTIVITY_OF_KERNELS in summary.notes
-    return (
-        f"of the tensor pipes' peak, over {'the kernels that ncu measured' if over_kernels else headline_span(summary)}"
-    )
+    span = "the kernels that ncu measured" if over_kernels else headline_span(summary)
+    return f"of the tensor cores' peak, averaged over {span}"
 
 
 def _serving_headlines(serving: Serving) -> list[Headline]:
@@ -182,11 +179,11 @@ def _serving_headlines(serving: Serving) -> list[Headline]:
     if serving.first_chunk.p50_ms is not None:
         rows.append(Headline("first chunk", as_ms(serving.first_chunk.p50_ms), _tail(serving.first_chunk)))
     rows.append(
-        Headline("calls a second", f"{serving.calls_per_s:.1f}", f"with {serving.concurrency:.1f} open at a time")
+        Headline("requests/s", f"{serving.calls_per_s:.1f}", f"at a mean concurrency of {serving.concurrency:.1f}")
     )
     if serving.gpu_ms_per_call is not None:
         copied = f"{as_size(serving.h2d_bytes_per_call)} copied in and {as_size(serving.d2h_bytes_per_call)} out"
-        rows.append(Headline("GPU time a call", as_ms(serving.gpu_ms_per_call), copied))
+        rows.append(Headline("GPU time per call", as_ms(serving.gpu_ms_per_call), copied))
     return rows
 
 

@@ -9,7 +9,7 @@ from stepsight.summary.headline import is_unprofiled
 
 NOT_MEASURED = "n/a"
 OUTSIDE_PHASES = "outside any phase"
-DIRECTIONS = {"h2d": "host to device", "d2h": "device to host", "d2d": "device to device"}
+DIRECTIONS = {"h2d": "CPU to GPU", "d2h": "GPU to CPU", "d2d": "GPU to GPU"}
 
 
 def as_ms(value: float | None) -> str:

@@ -47,7 +47,7 @@ def compare_runs(before: Run, after: Run) -> Comparison:
     if bool(before.unprofiled_ms) != bool(after.unprofiled_ms) and any(
         row.name in _RATES and row.before and row.after for row in figures
     ):
-        notes.append("Throughput and MFU include the profiler's overhead on the side with no baseline.")
+        notes.append("Throughput and MFU include profiler overhead on the side with no baseline.")
     if unprofiled:
         figures += _figures(before, after, _UNPROFILED, per_unit=False)
     figures += _figures(before, after, _SERVING + _SHARES if alike else _SHARES, per_unit=False)

@@ -42,7 +42,7 @@ def _kinds(before: Run, after: Run) -> Iterator[str]:
             "from a timeline's even for the same job."
         )
     elif old.source.tool != new.source.tool:
-        yield f"The tools differ ({old.source.tool}, then {new.source.tool}), and each slows the host in its own way."
+        yield f"The tools differ ({old.source.tool}, then {new.source.tool}), and each slows the CPU in its own way."
     if before.is_ncu and after.is_ncu and "launch" in (before.unit, after.unit):
         if old.gpu.kernel_count != new.gpu.kernel_count:
             yield (
@@ -90,8 +90,8 @@ def _traffic(old: Serving, new: Serving) -> Iterator[str]:
     low, high = sorted((max(old.concurrency, 1), max(new.concurrency, 1)))
     if high > low * _UNLIKE_LOAD:
         yield (
-            f"The load differs: {old.concurrency:.1f} calls were open at a time before, and {new.concurrency:.1f} "
-            "after. Latency rises with load."
+            f"The load differs: concurrency was {old.concurrency:.1f} before, and {new.concurrency:.1f} after. "
+            "Latency rises with load."
         )
     if set(old.handlers) != set(new.handlers):
         yield "The calls went to different handlers."

@@ -57,7 +57,7 @@ def headline(before: Run, after: Run, cautions: list[str], notes: list[str]) -> 
         return basis, change
     elif old_base or new_base:
         lacking = _sides(not old_base, not new_base)
-        cautions.append(f"There is no usable baseline {lacking}, so the verdict includes the profiler's overhead.")
+        cautions.append(f"There is no usable baseline {lacking}, so the verdict includes profiler overhead.")
     estimates = before.estimate(old, before.spread.step_error_pct), after.estimate(new, after.spread.step_error_pct)
     notes.append(_noise_note(before.unit, estimates, drift))
     return basis, judge(*estimates, drift)
@@ -93,8 +93,8 @@ def _baseline_cautions(old: float, new: float, old_base: float, new_base: float)
         return [f"The baseline {slow} is slower than its window, so it may hold warm-up or a stall. {profiled}"]
     then, now = 100 * (old / old_base - 1), 100 * (new / new_base - 1)
     if abs(then - now) > _UNLIKE_SLOWDOWN_PCT:
-        overheads = f"The profiler's overhead was {then:.0f}% before and {now:.0f}% after"
-        return [f"{overheads}, and the phases' host times include it. {profiled}"]
+        overheads = f"Profiler overhead was {then:.0f}% before and {now:.0f}% after"
+        return [f"{overheads}, and the phases' CPU times include it. {profiled}"]
     return []
 
 
@@ -105,7 +105,7 @@ def _noise_note(unit: Unit, estimates: tuple[Estimate, Estimate], drift_pct: flo
             f"Noise allows {drift_pct}% for drift between runs, and may be far more."
         )
     note = f"Noise is the 95% interval from the {unit}s' spread, widened by {drift_pct}% for drift between runs."
-    return f"{note} A busy host can drift by far more." if drift_pct == HOST_DRIFT_PCT else note
+    return f"{note} A busy CPU can drift by far more." if drift_pct == HOST_DRIFT_PCT else note
 
 
 def _sides(before: bool, after: bool) -> str:
