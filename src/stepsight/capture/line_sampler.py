@@ -65,4 +65,7 @@ class LineSampler:
     def _current_line(self) -> str | None:
         """Of several threads, nothing says which one the GPU waits for, so none is sampled."""
         threads = set(self._threads)
-        return job_line(innermost_frames().get(threads.pop()), self._caller) if len(threads) == 1 else None
+        if len(threads) != 1:
+            return None
+        with innermost_frames() as frames:
+            return job_line(frames.get(threads.pop()), self._caller)

@@ -206,11 +206,12 @@ def _threads_in_compiled_code() -> dict[int, FrameType]:
     """Each with the outermost frame of a compiled function's wrapper."""
     found = {}
     frame: FrameType | None
-    for thread, frame in innermost_frames().items():
-        while frame is not None:
-            if frame.f_code.co_name == "compile_wrapper":
-                found[thread] = frame
-            frame = frame.f_back
+    with innermost_frames() as frames:
+        for thread, frame in frames.items():
+            while frame is not None:
+                if frame.f_code.co_name == "compile_wrapper":
+                    found[thread] = frame
+                frame = frame.f_back
     return found
 
 

@@ -42,10 +42,9 @@ class ModelUsage:
         """A server's modules are not followed, so this finds those that are running now. It stops no thread."""
         if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "nn"):  # It may be half imported.
             return
-        for thread, innermost in innermost_frames().items():
-            if thread == threading.get_ident():
-                continue
-            stack = list(_stack(innermost))
+        with innermost_frames() as frames:
+            stacks = [list(_stack(frames[thread])) for thread in frames if thread != threading.get_ident()]
+        for stack in stacks:
             self._look_for_generate(stack)
             if any(frame.f_code.co_name == "compile_wrapper" for frame in stack):
                 self._facts["compiled"] = True

@@ -151,8 +151,10 @@ def _python_thread(thread: int) -> threading.Thread | None:
 
 
 def _innermost_frame(thread: int) -> FrameType | None:
-    python_thread = _python_thread(thread)
-    return None if python_thread is None else innermost_frames().get(python_thread.ident or 0)
+    if (python_thread := _python_thread(thread)) is None:
+        return None
+    with innermost_frames() as frames:
+        return frames.get(python_thread.ident or 0)
 
 
 def _name(thread: int) -> str:

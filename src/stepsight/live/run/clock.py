@@ -126,17 +126,15 @@ class RunClock:
                 self._look(thread, caller)
 
     def _look(self, thread: int, caller: Caller) -> None:
-        now, frames = perf_counter(), innermost_frames()
-        try:
-            books = self._catch_up()
-            is_long = now - books.ledger.open_laps[-1].began >= LOOK_S
-            books.line = job_line(frames.get(thread), caller) if is_long else None
-            books.on_gpu = device.cuda() is not None
-            if (use := use_of(frames, thread)) == CHECKPOINT:
-                self._on_saving()
-            books.ledger.add_look(now, use, books.line)
-        finally:
-            frames.clear()  # This frame is among them, and that cycle would keep the job's tensors alive.
+        with innermost_frames() as frames:
+            now, use, line = perf_counter(), use_of(frames, thread), job_line(frames.get(thread), caller)
+        books = self._catch_up()
+        is_long = now - books.ledger.open_laps[-1].began >= LOOK_S
+        books.line = line if is_long else None
+        books.on_gpu = device.cuda() is not None
+        if use == CHECKPOINT:
+            self._on_saving()
+        books.ledger.add_look(now, use, books.line)
 
     def _keep_file(self, file: RunFile, stopped: threading.Event) -> None:
         """Often at first, so that a short run has enough readings of memory."""
