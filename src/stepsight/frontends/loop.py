@@ -81,7 +81,7 @@ class Profiler:
         if driver is None or driver.ranges.in_step:
             yield
             return
-        driver.begin_step()
+        driver.begin_next_step()
         try:
             yield
         except BaseException:
@@ -109,7 +109,7 @@ class Profiler:
         try:
             for fetched in itertools.count():
                 if fetched != expected:  # Or else this fetch should find the end, and be no step.
-                    driver.begin_step()
+                    driver.begin_next_step()
                     driver.set_phase("data")
                 try:
                     batch = next(iterator)
@@ -120,7 +120,7 @@ class Profiler:
                         return
                     raise
                 if fetched == expected:
-                    driver.begin_step()
+                    driver.begin_next_step()
                 driver.set_phase(None)
                 driver.count_batch(batch)
                 self._body_began = began = time.perf_counter()

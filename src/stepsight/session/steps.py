@@ -147,6 +147,11 @@ class StepDriver:
     def arm(self) -> None:
         self.session.triggers.arm()
 
+    def begin_next_step(self) -> None:
+        """For a front end whose steps have no numbers of their own."""
+        if device.capturing_graph() or not self.begin_idle_step(self._next_number, self._next_number):
+            self.begin_step()
+
     def begin_idle_step(self, number: int, global_step: int) -> bool:
         """A cheaper `begin_step`, for a step in which nothing can happen. Says whether this is such a step."""
         triggers = self.session.triggers

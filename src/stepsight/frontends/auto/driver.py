@@ -27,9 +27,9 @@ class LoopDriver(StepDriver):
         super().__init__(settings, summaries, setup=_SETUP)
         self._phases = PhaseMarker(self)
 
-    def begin_step(self, /, number: int | None = None, global_step: int | None = None) -> None:
-        super().begin_step(number, global_step)
+    def begin_next_step(self) -> None:
         try:
+            super().begin_next_step()
             if hooks.listener is not self._phases and "torch._dynamo" in sys.modules:  # Any optimizer loads it.
                 hooks.listen(self._phases)
                 hooks.install()

@@ -142,7 +142,7 @@ class StepFinder(PhaseMarker):
             return
         if not self.steps_done:
             self.stop_following_model()
-        self.driver.begin_step()
+        self.driver.begin_next_step()
         self._reset_step()
         self.follow_model()
 
