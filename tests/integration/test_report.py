@@ -103,6 +103,7 @@ def test_the_timeline_zooms_and_pans_by_button_key_and_mouse(browser, real):
         assert shown.inner_text() == "24.6 ms shown"
         copies.hover(position={"x": 50, "y": 10})
         assert re.search(r"CPU to GPU, pinned.*64 MiB at \d\d\.\d GB/s", page.get_by_role("tooltip").inner_text(), re.S)
+        page.keyboard.down("Control")
         page.mouse.wheel(0, -1000)
         copies.get_by_text("CPU to GPU, pinned").wait_for()
         page.locator(".zoomed").wait_for()

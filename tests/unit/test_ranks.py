@@ -76,3 +76,15 @@ def test_unmarked_traces_take_their_ranks_from_their_names():
         stepsight.summarize(*files)
     named = map(Path.rename, files, ("local_rank0-rank8.json", "Rank_11.json"))
     assert stepsight.summarize(*named).ranks.straggler == 11
+
+
+@pytest.mark.parametrize(
+    ("size", "world_size", "expected"),
+    [
+        (2, 2, "No straggler was found. Each works 60.00 ms per step."),
+        (2, 8, "No straggler was found among the recorded ranks."),
+        (1, 8, "It takes the windows of two ranks or more"),
+    ],
+)
+def test_the_page_concludes_where_there_is_no_straggler(size, world_size, expected):
+    assert expected in stepsight.summarize(*job(size, even, world_size=world_size)).to_html()

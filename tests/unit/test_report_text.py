@@ -32,3 +32,9 @@ def test_the_straggler_and_missing_ranks_are_named_among_many():
     for text in (repr(summary), summary.to_html()):
         assert re.search(r"rank 700 \(straggler\).*?10.00 ms.*?9.00 ms.*?0.50 ms", text, re.DOTALL)
         assert "no window came from ranks 1000, 1001" in text
+
+
+def test_each_finding_names_its_section_of_the_manual():
+    summary = replace(two_steps(), findings=[SLOW, OPAQUE])
+    for text in (repr(summary), summary.to_html()):
+        assert ("docs/findings.md#input-stall" in text, "docs/findings.md#opaque-graphs" in text) == (True, True)

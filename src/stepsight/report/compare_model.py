@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from stepsight.report.compare_units import from_to
 from stepsight.report.compare_view import JUDGED_HEADER, Row, Table, judged_row, per
 from stepsight.summary.comparison import Comparison, OperatorChange, ShapeChange
-from stepsight.summary.formats import as_ms, as_number, as_shapes
+from stepsight.summary.formats import as_number, as_shapes
 
 _QUIET = "within noise, or tiny"
 
@@ -34,7 +35,7 @@ def layers(comparison: Comparison) -> Table:
     rows = []
     for layer in comparison.modules:
         parts = {"Forward": layer.forward, "Backward": layer.backward, "Without its children": layer.own}
-        detail = [f"{name}: {as_ms(part.before_ms)} to {as_ms(part.after_ms)}" for name, part in parts.items()]
+        detail = [f"{name}: {from_to(part.before_ms, part.after_ms)}" for name, part in parts.items()]
         kind = layer.type if layer.count == 1 else f"{layer.count} x {layer.type}"
         name = f"{layer.name} ({kind})" if layer.name else kind
         rows.append(judged_row(comparison, name, layer.time, layer.status)._replace(detail="\n".join(detail)))

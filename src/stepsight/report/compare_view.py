@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepsight.summary.comparison import Change, Comparison, Figure, Side
-from stepsight.summary.formats import OUTSIDE_PHASES, as_flops, as_ms, as_number, as_pct, as_rate, as_size, plural
+from stepsight.report.compare_units import FLOPS, SIZES, TIMES, from_to, unit_for
+from stepsight.report.findings import manual_section
+from stepsight.summary.comparison import Change, Comparison, Figure, FindingChange, Side
+from stepsight.summary.formats import OUTSIDE_PHASES, as_number, as_pct, as_rate, plural
 
 _BASES = {
     "step": "the profiled step",
@@ -69,6 +71,7 @@ class Row(NamedTuple):
     tone: str = ""
     detail: str = ""
     unclear: bool = False  # Within noise, but too large to leave out.
+    section: str = ""  # A finding's, in the manual.
 
 
 class Table(NamedTuple):
@@ -94,9 +97,9 @@ def verdict(comparison: Comparison) -> tuple[str, str]:
     if change is None or comparison.basis is None:
         return "No verdict: these two have no overall time in common.", "warn"
     word = "No clear change" if change.verdict == "same" else change.verdict.capitalize()
-    noise = f"noise {100 * change.noise_ms / change.before_ms:.1f}%" if change.before_ms else ""
-    figures = f"{change.change_pct:+.1f}%; {noise if change.spread_known else 'noise unknown'}"
-    moved = f"went from {_time(change.before_ms)} to {_time(change.after_ms)}"
+    noise = as_pct(100 * change.noise_ms / change.before_ms if change.before_ms else None)
+    figures = f"{change.change_pct:+.1f}%; noise {noise if change.spread_known else 'unknown'}"
+    moved = f"went from {from_to(change.before_ms, change.after_ms)}"
     return f"{word}: {_BASES[comparison.basis]} {moved} ({figures}).", _TONES.get(change.verdict, "")
 
 
@@ -127,16 +130,7 @@ def per(comparison: Comparison) -> str:
 
 
 def findings(comparison: Comparison) -> Table:
-    rows = [
-        Row(
-            row.title or row.id,
-            [*(_time(gain) if gain is not None else "-" for gain in (row.before_ms, row.after_ms)), row.status, "", ""],
-            size=1,
-            tone=_TONES[row.status],
-            detail="" if row.status == "fixed" else row.fix,
-        )
-        for row in comparison.findings or []
-    ]
+    rows = [_finding(row) for row in comparison.findings or []]
     gains = "" if comparison.unit == "launch" else per(comparison)
     return Table(f"findings, time to win{gains}", ["before", "after", "", "", ""], rows, "")
 
@@ -186,7 +180,7 @@ def kernels(comparison: Comparison) -> Table:
 def judged_row(comparison: Comparison, name: str, change: Change, status: str) -> Row:
     real, whole = change.verdict != "same", comparison.headline
     large = whole is not None and abs(change.change_ms) > max(whole.before_ms * 0.02, change.before_ms * 0.25)
-    noise = "over 100%" if change.noise_ms > max(change.before_ms, change.after_ms) else _time(change.noise_ms)
+    show = unit_for(TIMES, change.before_ms, change.after_ms).show
     if status != "both":
         word = status
     elif real:
@@ -194,10 +188,10 @@ def judged_row(comparison: Comparison, name: str, change: Change, status: str) -
     else:
         word = "unclear" if large else ""
     cells = [
-        "-" if status == "new" else _time(change.before_ms),
-        "-" if status == "gone" else _time(change.after_ms),
-        _signed(change.change_ms, _time),
-        noise if change.spread_known else "unknown",
+        "-" if status == "new" else show(change.before_ms),
+        "-" if status == "gone" else show(change.after_ms),
+        _signed(change.change_ms, show),
+        show(change.noise_ms) if change.spread_known else "unknown",
         word,
     ]
     size = abs(change.change_ms) if real else 0
@@ -205,7 +199,7 @@ def judged_row(comparison: Comparison, name: str, change: Change, status: str) -
 
 
 def _figure(row: Figure) -> Row:
-    share, show = row.name.endswith("_pct"), _formatter(row.name)
+    share, show = row.name.endswith("_pct"), _formatter(row)
     if row.before is None or row.after is None:
         return Row(LABELS[row.name], [show(row.before), show(row.after), "", "", ""], size=0)
     moved = row.after - row.before
@@ -216,23 +210,30 @@ def _figure(row: Figure) -> Row:
     return Row(LABELS[row.name], [show(row.before), show(row.after), change, "", ""], size=size if size >= 0.02 else 0)
 
 
-def _formatter(name: str) -> Callable[[float | None], str]:
-    if name.endswith("_pct"):
+def _finding(row: FindingChange) -> Row:
+    show = unit_for(TIMES, row.before_ms, row.after_ms).show
+    gains = ["-" if gain is None else show(gain) for gain in (row.before_ms, row.after_ms)]
+    return Row(
+        row.title or row.id,
+        [*gains, row.status, "", ""],
+        size=1,
+        tone=_TONES[row.status],
+        detail="" if row.status == "fixed" else row.fix,
+        section=manual_section(row.id),
+    )
+
+
+def _formatter(row: Figure) -> Callable[[float | None], str]:
+    if row.name.endswith("_pct"):
         return as_pct
-    if name.endswith("_ms"):
-        return _time
-    if name.startswith("throughput."):
+    if row.name.startswith("throughput."):
         return as_rate
-    if name.endswith("flops"):
-        return as_flops
-    return as_size if "bytes" in name else as_number
+    for ending, units in (("_ms", TIMES), ("flops", FLOPS), ("bytes", SIZES)):
+        if row.name.endswith(ending):
+            return unit_for(units, row.before, row.after).show
+    return as_number
 
 
 def _signed(value: float, show: Callable[[float], str]) -> str:
     size = show(abs(value))
     return size if size == show(0) else f"{'+' if value > 0 else '-'}{size}"
-
-
-def _time(ms: float | None) -> str:
-    """Kernels and their changes are often far under a millisecond."""
-    return f"{ms * 1000:.1f} us" if ms and ms < 0.1 else as_ms(ms)

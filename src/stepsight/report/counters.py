@@ -2,43 +2,50 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import re
 
 from stepsight.summary import Summary
 from stepsight.summary.figures import Advice, Kernel
 from stepsight.summary.formats import as_pct
 
-
-class Details(NamedTuple):
-    """One kernel's counters and NVIDIA's advice on it, as the page lists them."""
-
-    kernel: str
-    facts: list[str]
-    advice: list[tuple[str, str]]
-
-
-def details(summary: Summary, most: int) -> list[Details]:
-    return [
-        Details(kernel.short_name, _facts(kernel), [(advice_title(each), each.message) for each in kernel.advice or ()])
-        for kernel in measured(summary)[:most]
-    ]
+# What follows each verdict.
+VERDICTS = {
+    "compute-bound": ": its instructions set its pace",
+    "memory-bound": ": moving its data sets its pace",
+    "latency-bound": ": it mostly waits, and uses neither compute nor memory well",
+}
+# The rules whose ids are not plain once they are cut into words.
+_RULE_NAMES = {
+    "CPIStall": "Warp stalls",
+    "FPInstructions": "Floating-point instructions",
+    "PCSamplingData": "Too few samples",
+    "SOLBottleneck": "Speed of Light bottleneck",
+    "SOLFPRoofline": "Floating-point roofline",
+}
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
 
 
 def measured(summary: Summary) -> list[Kernel]:
     return [kernel for kernel in summary.kernel_rows if kernel.ncu_launches]
 
 
+def rule_name(advice: Advice) -> str:
+    """NVIDIA's title. Many rules have none, and an id such as `IssueSlotUtilization` is then cut into words."""
+    return advice.title or _RULE_NAMES.get(advice.rule) or _WORD_START.sub(" ", advice.rule)
+
+
 def advice_title(advice: Advice) -> str:
     scope = "local " if advice.speedup_scope == "local" else ""
     estimate = "" if advice.speedup_pct is None else f" (estimated {scope}speedup {as_pct(advice.speedup_pct)})"
-    return (advice.title or advice.rule) + estimate
+    return rule_name(advice) + estimate
 
 
 def stalls(kernel: Kernel) -> str | None:
     return ", ".join(f"{each.reason.replace('_', ' ')} {as_pct(each.pct)}" for each in kernel.stalls or ()) or None
 
 
-def _facts(kernel: Kernel) -> list[str]:
+def facts(kernel: Kernel) -> list[str]:
+    """Each counter that was measured, and the hottest source lines."""
     figures = (
         ("launches measured: {}", kernel.ncu_launches),
         ("grid: {}", " x ".join(map(str, kernel.grid)) if kernel.grid else None),

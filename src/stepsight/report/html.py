@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepsight.report import counters, findings, memory, tables, view
+from stepsight.report import counters, findings, memory, ranks, tables, view
 from stepsight.report.kernel_table import kernel_table
 from stepsight.report.layers import layer_tree
 from stepsight.report.operators import operator_table
@@ -88,7 +88,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        counters=counters, findings=findings, formats=formats, memory=memory, tables=tables, view=view
+        counters=counters, findings=findings, formats=formats, memory=memory, ranks=ranks, tables=tables, view=view
     )
     environment.globals["split_fix"] = split_fix
     environment.globals["asset"] = lambda name: Markup((_FOLDER / name).read_text("utf-8"))

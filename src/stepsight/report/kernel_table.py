@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stepsight.report import counters
 from stepsight.report.tables import Cell, left_out, measured_columns
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
@@ -17,6 +18,7 @@ class Row(NamedTuple):
     kind: str
     bar_pct: float
     cells: dict[str, Cell]
+    counters_place: str  # Where the page shows what ncu measured. Empty if it didn't.
 
 
 class KernelTable(NamedTuple):
@@ -30,10 +32,12 @@ def kernel_table(summary: Summary, most: int) -> KernelTable:
     total, longest = sum(each.ms or 0 for each in every), max((each.ms or 0 for each in every), default=0) or 1
     labels = summary.timeline.labels if summary.timeline else []
     exchanges = {label.name for label in labels if label.kind == "communication"}  # To match the timeline's colours.
+    places = {each.name: f"counters-{index}" for index, each in enumerate(counters.measured(summary))}
     rows = []
     for each in every[:most]:
         kind = "communication" if each.short_name in exchanges else TENSOR_CORE_KINDS[each.tensor_core]
-        rows.append(Row(each, kind, 100 * (each.ms or 0) / longest, _cells(summary, each, total)))
+        bar_pct, cells = 100 * (each.ms or 0) / longest, _cells(summary, each, total)
+        rows.append(Row(each, kind, bar_pct, cells, counters_place=places.get(each.name, "")))
     rest = left_out("kernels", [each.ms or 0 for each in every[most:]], total, "kernel time")
     return KernelTable(measured_columns([row.cells for row in rows]), rows, rest)
 

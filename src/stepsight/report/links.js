@@ -1,5 +1,6 @@
-// From a layer to its operators, and from an operator to its kernels and layers. These are buttons, since an address
-// with # would leave a sandboxed frame, and two reports in a notebook would share their ids.
+// From a layer to its operators, and from an operator to its kernels and layers, and from a kernel to its counters.
+// These are buttons, since an address with # would leave a sandboxed frame, and two reports in a notebook would share
+// their ids.
 document.querySelectorAll(".stepsight-report:not([data-linked])").forEach((report) => {
   report.dataset.linked = "";
   const places = new Map([...report.querySelectorAll("[data-place]")].map((each) => [each.dataset.place, each]));
@@ -10,9 +11,10 @@ document.querySelectorAll(".stepsight-report:not([data-linked])").forEach((repor
     }
     place.dispatchEvent(new Event("reveal", { bubbles: true }));
     report.querySelector(".reached")?.classList.remove("reached");
-    (place.closest("tr") ?? place).classList.add("reached");
+    const reached = place.closest("tr") ?? place;
+    reached.classList.add("reached");
     place.focus({ preventScroll: true });
-    place.scrollIntoView({ block: "center" });
+    reached.scrollIntoView({ block: reached.offsetHeight < window.innerHeight ? "center" : "start" });
   }
 
   for (const link of report.querySelectorAll("[data-link]")) {

@@ -6,6 +6,7 @@ document.querySelectorAll(".stepsight [data-fold]:not([data-ready])").forEach((s
   const body = table.tBodies[0], fold = Number(section.dataset.fold);
   const search = section.querySelector("input[type=search]");
   const rows = [...body.rows];
+  const byTime = new Map(rows.map((row, place) => [row, place])); // A sortable table comes with the longest first.
   const names = (row) => [...row.querySelectorAll("summary, code")].map((each) => each.textContent).join(" ");
   const texts = new Map(rows.map((row) => [row, names(row).toLowerCase()]));
 
@@ -38,7 +39,8 @@ document.querySelectorAll(".stepsight [data-fold]:not([data-ready])").forEach((s
       ? (a, b) => a.cells[column].dataset.order - b.cells[column].dataset.order
       : (a, b) => name(a).localeCompare(name(b));
     const unmeasured = (row) => row.cells[column].dataset.order === "-1";
-    rows.sort((a, b) => unmeasured(a) - unmeasured(b) || (ascending ? compare(a, b) : compare(b, a)));
+    const direction = ascending ? 1 : -1;
+    rows.sort((a, b) => unmeasured(a) - unmeasured(b) || direction * compare(a, b) || byTime.get(a) - byTime.get(b));
     for (const each of heading.parentElement.cells) each.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
     body.append(...rows);

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from stepsight.report import counters, memory, view
 from stepsight.report.view import TENSOR_CORE_WORDS
 from stepsight.summary import Summary
-from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit, plural
-
-_MAX_MISSING = 16
+from stepsight.summary.formats import DIRECTIONS, NOT_MEASURED, as_count, as_ms, as_pct, as_size, per_unit
 
 
 class Table(NamedTuple):
@@ -117,31 +115,8 @@ def advice(summary: Summary, most: int) -> Table:
     first = [(kernel, kernel.advice[0]) for kernel in summary.kernel_rows if kernel.advice]
     timed = [(kernel, each) for kernel, each in first if each.speedup_scope == "global" and each.speedup_pct]
     timed.sort(key=lambda pair: -(pair[0].ms or 0) * (pair[1].speedup_pct or 0))
-    rows = [[kernel.short_name, each.title or each.rule, as_pct(each.speedup_pct)] for kernel, each in timed[:most]]
-    return Table(["NVIDIA's advice", "rule", "est. speedup"], rows)
-
-
-def ranks(summary: Summary, most: int) -> Table:
-    """Where there are too many, the straggler and those with the most work are kept."""
-    every, straggler = (summary.ranks.rows, summary.ranks.straggler) if summary.ranks else ([], None)
-    kept = sorted(every, key=lambda row: (row.rank != straggler, -(row.work_ms or 0)))[:most]
-    kept.sort(key=lambda row: row.rank)
-    times = [[row.step_ms, row.work_ms, row.exposed_communication_ms, row.communication_ms] for row in kept]
-    rows = []
-    for row, own in zip(kept, times, strict=True):
-        name = f"rank {row.rank} (straggler)" if row.rank == straggler else f"rank {row.rank}"
-        rows.append([name, *map(as_ms, own), as_pct(row.gpu_busy_pct)])
-    title = f"ranks{per_unit(summary)}, as profiled"
-    header = [title, summary.unit or "duration", "work", "exposed comm.", "all comm.", "GPU busy"]
-    return Table(header, rows, len(every) - len(rows), bars=bars_of(times, ["range", "other", "communication"]))
-
-
-def missing_ranks(summary: Summary) -> str:
-    missing = summary.ranks.missing if summary.ranks else []
-    named = ", ".join(map(str, missing[:_MAX_MISSING]))
-    if len(missing) > _MAX_MISSING:
-        named += f" and {len(missing) - _MAX_MISSING} more"
-    return f"Missing: no window came from {plural('rank', len(missing))} {named}." if missing else ""
+    rows = [[kernel.short_name, counters.rule_name(each), as_pct(each.speedup_pct)] for kernel, each in timed[:most]]
+    return Table(["NVIDIA's advice, by kernel", "rule", "est. speedup"], rows)
 
 
 def _first(header: list[str], rows: list[list[str]], most: int) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import NamedTuple
 
-from stepsight.report import findings, memory, tables, view
+from stepsight.report import findings, memory, ranks, tables, view
 from stepsight.report.layers import top_layers
 from stepsight.report.operators import top_operators
 from stepsight.report.phases import phase_table
@@ -66,7 +66,7 @@ def _lines(summary: Summary, detail: _Detail) -> list[str]:
         _wrap(view.verdict(summary), "  ", "  "),
         _headlines(summary) + _splits(summary) + mfu_in_words,
         _findings(summary, detail),
-        _table(tables.ranks(summary, detail.phases)) + _wrap(tables.missing_ranks(summary), "  ", "  "),
+        _table(ranks.rank_table(summary, detail.phases)) + _wrap(ranks.missing_ranks(summary), "  ", "  "),
         _table(tables.handlers(summary, detail.phases)),
         _table(phase_table(summary, detail.phases)) if detail.phase_table else [],
         _table(top_layers(summary, detail.rows)),

@@ -211,6 +211,20 @@ def parts(summary: Summary) -> list[Part]:
     return _parts(summary, job_breakdown(summary), KINDS)
 
 
+def tensor_shares(summary: Summary) -> str:
+    """How the tensor cores' figures relate, since each is a share of something else. Empty if no kernel used them."""
+    part = next((part for part in parts(summary) if part.kind == "tensor"), None)
+    if part is None or summary.tensor.kernel_time_pct is None:
+        return ""
+    text = (
+        f"Kernels that use tensor cores run for {as_pct(part.pct)} of {headline_span(summary)}. Tensor-core time, "
+        f"{as_pct(summary.tensor.kernel_time_pct)}, is their share of kernel time alone, without copies and idle time."
+    )
+    if (active_pct := headline_figures(summary).tensor_active_pct) is not None:
+        text += f" Tensor activity, {as_pct(active_pct)}, counts only the cycles in which the tensor cores worked."
+    return text
+
+
 def categories(summary: Summary) -> list[Part]:
     """The kernels' time by category, longest first."""
     times = {name: each.ms for name, each in sorted(summary.categories.items(), key=lambda item: -item[1].ms)}

@@ -15,7 +15,7 @@ DIRECTIONS = {"h2d": "CPU to GPU", "d2h": "GPU to CPU", "d2d": "GPU to GPU"}
 def as_ms(value: float | None) -> str:
     if value is None:
         return NOT_MEASURED
-    return f"{value:.4f} ms" if 0 < value < 0.005 else f"{value:.2f} ms"
+    return f"{value:.4f} ms" if 0.00005 <= value < 0.005 else f"{value:.2f} ms"
 
 
 def as_time(ms: float | None) -> str:

@@ -99,12 +99,13 @@ def _baseline_cautions(old: float, new: float, old_base: float, new_base: float)
 
 
 def _noise_note(unit: Unit, estimates: tuple[Estimate, Estimate], drift_pct: float) -> str:
+    """It gives no figure, since the verdict's is the one that decides."""
     if lacking := _sides(*(each.variance is None for each in estimates)):
         return (
             f"No spread is known for {lacking}, which takes several steps and a summary that has `spread`. "
-            f"Noise allows {drift_pct}% for drift between runs, and may be far more."
+            "The verdict allows only for drift between runs, and the noise may be far more."
         )
-    note = f"Noise is the 95% interval from the {unit}s' spread, widened by {drift_pct}% for drift between runs."
+    note = f"Noise is how far two runs of the same code could differ, from the {unit}s' spread and drift between runs."
     return f"{note} A busy CPU can drift by far more." if drift_pct == HOST_DRIFT_PCT else note
 
 
