@@ -59,9 +59,18 @@ def test_only_sampled_tensor_activity_is_a_share_of_the_step():
 
 
 def test_what_has_no_steps_has_no_unprofiled_step():
-    for summary in (steps(20, work, baseline_ms=10, whole=True), recorded("calls-loop.sqlite")):
-        assert summary.unprofiled == Unprofiled()
-        assert any("no unprofiled step" in note for note in summary.notes)
+    summary = steps(20, work, baseline_ms=10, whole=True)
+    assert summary.unprofiled == Unprofiled()
+    assert any("no unprofiled step" in note for note in summary.notes)
+
+
+def test_a_server_with_an_unprofiled_latency_does_not_deny_it():
+    summary = recorded("calls-loop.sqlite")
+    assert (summary.unprofiled, summary.serving.unprofiled_p50_ms > 0) == (Unprofiled(), True)
+    assert [note for note in summary.notes if "profiler overhead" in note] == [
+        "Only latency is also measured without the profiler. The other figures include profiler overhead."
+    ]
+    assert "no unprofiled" not in str(summary)
 
 
 @pytest.mark.parametrize(

@@ -39,16 +39,21 @@ def serving_figures(scope: Scope, calls: Calls, phases: dict[str, Phase], has_gp
         notes.append(f"Latency leaves out calls that failed ({whole.failed}) or were cancelled ({whole.cancelled}).")
     if whole.first_chunk.p50_ms is None:
         notes.append("No call streamed a chunk, so there is no time to first chunk.")
-    if figures.unprofiled_p50_ms is None:
-        notes.append("Too few calls ended before the window to time, so the profiler's own slowdown is unknown.")
-    elif handler := markers.fact(calls.facts, "baseline_handler", unquote):
+    if figures.unprofiled_p50_ms is not None and (handler := markers.fact(calls.facts, "baseline_handler", unquote)):
         figures.baseline_is_alike = handler in counted["handler"].mode().tolist()
-        if not figures.baseline_is_alike:
-            notes.append("The calls before the window went mostly to another handler, so latency is given as profiled.")
-    notes.append("Calls can overlap, so they have no unprofiled step time: compare their latency instead.")
+    notes.append(_overhead_note(figures))
     if has_gpu:
         _add_gpu_figures(figures, scope, notes)
     return figures
+
+
+def _overhead_note(figures: Serving) -> str:
+    """Which figures include profiler overhead, and why."""
+    if figures.unprofiled_p50_ms is None:
+        return "Too few calls ended before the window to time them, so all figures include profiler overhead."
+    if figures.baseline_is_alike is False:
+        return "Most calls before the window went to another handler, so profiler overhead could not be measured."
+    return "Only latency is also measured without the profiler. The other figures include profiler overhead."
 
 
 def _add_gpu_figures(figures: Serving, scope: Scope, notes: list[str]) -> None:

@@ -48,6 +48,8 @@ def add_unprofiled(summary: Summary) -> None:
     """Add the job's figures with no profiler, and a note where the baseline and the window don't fit each other."""
     summary.unprofiled = unprofiled_of(summary)
     steps, notes = summary.steps, summary.notes
+    if summary.serving:  # A server's baseline is its latency, which has a note of its own.
+        return
     if steps.mean_ms is None:
         notes.append("With no steps there is no unprofiled step, so the figures include the profiler's overhead.")
     elif (step_ms := summary.unprofiled.step_ms) is None:

@@ -105,7 +105,7 @@ def _show_report(file: str, report: Report, offer_fix: bool) -> None:
             lines.append(problem.line)
     faults = [problem.severity for problem in report.problems].count("fault")
     verdict = {0: "no faults, and the profiling fields are on", 1: "1 fault"}.get(faults, f"{faults} faults")
-    show(printable(f"{file}: {verdict}."))
+    show(f"{file}: {verdict}.")
     for (severity, message), lines in sorted(lines_by_problem.items(), key=lambda item: item[0][0]):
         place = f", {'lines' if len(lines) > 1 else 'line'} {', '.join(map(str, lines))}" if lines else ""
         _item(f"{severity}{place}: {message}")

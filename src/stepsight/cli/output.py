@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.errors import StepsightError
+from stepsight.system.controls import with_json_escapes, without_controls
 
 _CHECKED_CHARACTERS = 2**16
 
@@ -26,7 +27,7 @@ def _ignoring_broken_pipe() -> Iterator[None]:
 
 def show(text: str, end: str = "\n") -> None:
     with _ignoring_broken_pipe():
-        print(text, end=end, flush=True)
+        print(without_controls(text), end=end, flush=True)
 
 
 def print_result(result: Any, json: bool) -> None:
@@ -34,7 +35,7 @@ def print_result(result: Any, json: bool) -> None:
         show(str(result))
         return
     with _ignoring_broken_pipe():
-        sys.stdout.buffer.write(result.to_json().encode())
+        sys.stdout.buffer.write(with_json_escapes(result.to_json()).encode())
         sys.stdout.flush()
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from stepsight.errors import describe
+from stepsight.system.controls import without_controls
 from stepsight.system.switches import debugging
 
 
@@ -20,7 +21,7 @@ class _StandardErrorHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.DEBUG or debugging():
             label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-            write(f"stepsight: {label}{self.format(record)}\n")
+            write(without_controls(f"stepsight: {label}{self.format(record)}\n"))  # A traceback can hold them too.
 
 
 _logger = logging.getLogger("stepsight")
@@ -34,7 +35,7 @@ _failures = _logger.getChild("failures")
 def _log(logger: logging.Logger, level: int, text: str, error: BaseException | None = None) -> None:
     logger.disabled = False  # Any library's call of `logging.config` turns off the loggers that it doesn't name.
     with suppress(Exception):  # The job's own handlers and filters can raise.
-        logger.log(level, "%s", text, exc_info=error)
+        logger.log(level, "%s", without_controls(text), exc_info=error)
 
 
 def say(text: str) -> None:

@@ -121,7 +121,7 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
 def _unprofiled_ms(summary: Summary, open_ms: float) -> float | None:
     if (serving := summary.serving) is not None:
         before, during = serving.unprofiled_p50_ms, serving.latency.p50_ms
-        return open_ms * before / during if before and during else None
+        return open_ms * before / during if before and during and serving.baseline_is_alike is not False else None
     steps = summary.steps
     return steps.baseline_ms * steps.count if steps.baseline_ms and steps.count else None
 

@@ -9,7 +9,6 @@ from stepsight.readers import kinds, packed, stored_summary
 from stepsight.readers.paths import errors_naming, files_to_summarize
 from stepsight.report.perfetto import for_perfetto
 from stepsight.summary import Summary
-from stepsight.summary.formats import printable
 from stepsight.summary.rank_folders import rank_folders
 from stepsight.system.messages import say
 
@@ -36,7 +35,7 @@ def nsight_command(capture: Path) -> list[str] | None:
     if head.startswith(kinds.NSYS_EXPORT):
         report = report.with_suffix(".nsys-rep")
         if not report.exists():
-            say(printable(f"{capture} is an export. Nsight Systems needs its report, which is not beside it."))
+            say(f"{capture} is an export. Nsight Systems needs its report, which is not beside it.")
         return ["nsys-ui", str(report)]
     if head.startswith(kinds.NSYS_REPORT):
         program = "nsys-ui"
@@ -45,7 +44,7 @@ def nsight_command(capture: Path) -> list[str] | None:
     else:
         return None
     if not report.exists():
-        say(printable(f"unpack {capture} first."))
+        say(f"unpack {capture} first.")
     return [program, str(report)]
 
 
@@ -69,7 +68,7 @@ def _captures_of(summary: Summary, folder: Path) -> list[Path]:
         for file in found:
             _check_capture(file)
         return found
-    capture = printable(summary.source.file)
+    capture = summary.source.file
     if summary.source.max_disk_gb is None:
         raise StepsightError(f"its capture, {capture}, is not beside it, or has no timeline. Give a capture.")
     raise StepsightError(

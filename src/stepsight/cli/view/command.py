@@ -33,16 +33,15 @@ def view(
     """Open a window's full trace in Perfetto, or print the command that opens it in Nsight."""
     with lasting_imports():
         from stepsight.cli.view.captures import find_captures, nsight_command, read_trace
-        from stepsight.summary.formats import printable
 
     traces = []
     for capture in find_captures(window):
         if command := nsight_command(capture):
-            show(printable(shlex.join(command)))
+            show(shlex.join(command))
         else:
             traces.append(capture)
     if len(traces) > 1:
-        say(printable(f"of {len(traces)} traces, this is {traces[0]}. For another, give its path, as in {traces[1]}"))
+        say(f"of {len(traces)} traces, this is {traces[0]}. For another, give its path, as in {traces[1]}")
     if traces:
         _serve(read_trace(traces[0]), port, timeout, open_browser=not no_browser)
 
