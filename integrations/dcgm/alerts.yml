@@ -18,4 +18,4 @@ groups:
           summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} is busy, but its tensor cores are idle
           description: >-
             Utilization is over 80%, and tensor activity is {{ $value | humanizePercentage }}. The job may run in fp32,
-            or be bound by memory or small kernels. `stepsight trigger PID` records a window that says which.
+            or be bound by memory or small kernels. `stepsight trigger PID` records a window that shows the cause.

@@ -22,7 +22,7 @@ tests:
               summary: GPU 0 of a is busy, but its tensor cores are idle
               description: >-
                 Utilization is over 80%, and tensor activity is 0.6%. The job may run in fp32,
-                or be bound by memory or small kernels. `stepsight trigger PID` records a window that says which.
+                or be bound by memory or small kernels. `stepsight trigger PID` records a window that shows the cause.
       - { eval_time: 25m, alertname: GpuBusyButTensorCoresIdle, exp_alerts: [] }
 
   - name: the names and units of dcgm-exporter 4.9 fire too

@@ -77,7 +77,7 @@ def test_kernel_names_alone_give_what_they_can_and_say_so():
     named, whole = without_operators("llama-checkpointed.plain"), window("llama-checkpointed.plain")
     assert set(gains(whole)) - set(gains(named)) == {"recomputation"}
     assert gains(named)["unfused-ops"] == pytest.approx(63.98 - 43.43, rel=0.3)
-    assert "goes by the kernels' names" in finding(named, "unfused-ops").message
+    assert "goes by their names" in finding(named, "unfused-ops").message
     comparison = compare(whole, named)
     assert "One side has no operators, so these findings are left out: recomputation." in comparison.notes
 

@@ -76,7 +76,7 @@ def test_a_leak_and_a_drift_are_noted():
     """)
     said = run(PYTHON, job).stderr
     assert {trend.name for trend in runs()[0].trends} == {"step_ms", "cpu_memory_bytes"}
-    assert ("step time drifts" in said, "memory creeps" in said) == (True, True)
+    assert ("step time is growing" in said, "memory use is growing" in said) == (True, True)
 
 
 class SlowPath:

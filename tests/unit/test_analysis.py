@@ -115,7 +115,7 @@ def test_unmeasured_figures_are_null_with_a_reason():
 
     unsure = analyse(copy(0, 0, 1, "DtoH (Device -> Host)"))
     assert (unsure.copies.d2h.bytes, unsure.copies.d2h.pageable_bytes) == (10**6, None)
-    assert any("kind of host memory" in note for note in unsure.notes)
+    assert any("kind of CPU memory" in note for note in unsure.notes)
 
 
 def test_empty_captures_are_refused_with_their_cause():

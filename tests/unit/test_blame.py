@@ -125,7 +125,7 @@ def test_idle_time_that_may_be_the_profilers_does_not_outrank_a_loader(marked):
     loader, launches = analyse(*groups).findings
     assert (loader.id, launches.id) == ("input-stall", "launch-bound")
     assert launches.lost_ms < loader.lost_ms < launches.evidence["at_most_ms"]
-    assert "it may reach" in launches.message
+    assert "and may reach" in launches.message
 
 
 def test_a_baseline_or_too_much_idle_time_rules_the_profiler_out():

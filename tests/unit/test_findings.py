@@ -56,9 +56,9 @@ def trickle(t):
 @pytest.mark.parametrize(
     ("baseline_ms", "expected", "words"),
     [
-        (None, 6, "no unprofiled baseline"),
+        (None, 6, "which was not measured"),
         (10, 6, "of 200.0 µs"),
-        (7, 3, "profiler's own 3.00 ms"),
+        (7, 3, "profiler overhead of 3.00 ms"),
         (12, 6, "20 kernels"),
     ],
 )
@@ -153,7 +153,7 @@ def test_faster_kernels_win_nothing_while_the_host_is_the_limit():
 
     summary = steps(10, body, baseline_ms=10)
     assert lost(summary) == {"launch-bound": 4, "fp32-matmul": 0.2}
-    assert "once it keeps up, this is worth 4.80 ms per step" in summary.findings[1].message
+    assert "the CPU keeps up, this fix is worth 4.80 ms per step" in summary.findings[1].message
 
 
 @pytest.mark.parametrize(

@@ -259,6 +259,6 @@ def test_with_no_source_that_is_said_once(machine, capsys, refused):
     for _ in range(2):
         assert sources.Sources(None, Warner(), quiet=False).open([Gpu(A, "Tesla T4")]) is None
     (line,) = capsys.readouterr().err.splitlines()
-    assert ("Insufficient Permissions" if refused else "Tesla T4 has no GPM") in line
+    assert ("Insufficient Permissions" if refused else "Tesla T4 has no performance metrics") in line
     assert "dcgm_url" in line
     assert machine.allocated == 0

@@ -36,7 +36,7 @@ def test_a_large_lead_in_noisy_steps_is_noted_but_not_blamed():
     work_ms = [[212, 153, 58, 10, 106], [206, 210, 232, 302, 298]]
     summary = stepsight.summarize(*job(2, lambda rank, step: (work_ms[rank][step], 1)))
     assert summary.ranks.straggler is None
-    assert any(note.startswith("Rank 1 works 141.8 ms a step longer") for note in summary.notes)
+    assert any(note.startswith("Rank 1 works 141.8 ms longer per step") for note in summary.notes)
     assert not any("Raise count" in note for note in stepsight.summarize(*job(2, even, name="even")).notes)
 
 

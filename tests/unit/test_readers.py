@@ -99,7 +99,7 @@ def test_unpacking_has_a_limit(monkeypatch):
 
 def test_a_summary_has_a_limit(monkeypatch):
     monkeypatch.setattr(readers, "_MAX_SUMMARY_BYTES", 1000)
-    with pytest.raises(StepsightError, match="no summary is over"):
+    with pytest.raises(StepsightError, match="too large for a summary"):
         summarize(DATA / "summary-v1.json")
 
 

@@ -28,7 +28,7 @@ def reopened_without_the_field(summary):
     [
         (10, Unprofiled(10, 80, 10), None),
         (5, Unprofiled(5, 100, 20), "longer than an unprofiled step"),
-        (40, Unprofiled(40, 20, 2.5), "may hold warm-up"),
+        (40, Unprofiled(40, 20, 2.5), "may include warm-up"),
         (None, Unprofiled(), "to time an unprofiled step"),
     ],
 )
@@ -47,7 +47,7 @@ def test_part_of_a_step_is_not_set_against_the_baseline():
     summary = analyse(own(markers.window_mark(baseline_ms=50), -1), own("step", 0, 9, 0), own(markers.CUT, 8), *work(0))
     assert summary.steps.baseline_ms == 50
     assert summary.unprofiled == reopened_without_the_field(summary).unprofiled == Unprofiled()
-    assert any("no unprofiled figures" in note for note in summary.notes)
+    assert any("No whole step was recorded" in note for note in summary.notes)
 
 
 def test_only_sampled_tensor_activity_is_a_share_of_the_step():

@@ -165,7 +165,7 @@ def test_a_fix_that_launches_less_wins_idle_time_and_one_that_does_not_wins_none
     summary = job(product(SGEMM, 0.5, FP32), *[add(0.1, [4096, 8192])] * 9, launch_ms=1)
     assert 7 < summary.per_step(summary.findings[1].lost_ms) <= 8  # Eight launches fewer.
     assert [each.id for each in summary.findings[:2]] == ["launch-bound", "unfused-ops"]
-    assert "The host's own pace limits the gain" in summary.findings[2].message
+    assert "The CPU's speed limits the gain" in summary.findings[2].message
     assert gains(summary)["fp32-matmul"] == 0.2  # The least that is listed.
 
 

@@ -192,7 +192,7 @@ def test_drift(step_s, drifts):
         job.step(step_s(number))
     run = job.end()
     assert [trend.name for trend in run.trends] == ["step_ms"] * drifts
-    assert ("drifts" in closing_text(run)) == drifts
+    assert ("is growing" in closing_text(run)) == drifts
     assert not (drifts and run.stalls)
 
 
@@ -213,7 +213,7 @@ def test_creep(megabytes, creeps):
         job.books.add_memory({"gpu_memory_bytes": megabytes(number) * 10**6})
     run = job.end()
     assert [trend.name for trend in run.trends] == ["gpu_memory_bytes"] * creeps
-    assert ("GPU memory creeps" in run_text(run)) == creeps
+    assert ("GPU memory use is growing" in run_text(run)) == creeps
 
 
 def test_the_file_reads_back_and_a_line_stays_text(tmp_path):

@@ -36,7 +36,7 @@ def analyse_with_scope(
 ) -> tuple[Summary, Scope]:
     if len(capture.launches) and capture.kernels.empty and capture.graphs.empty:
         raise StepsightError(
-            f"the host made {len(capture.launches)} launches, but no kernel was recorded. This happens when the driver "
+            f"the CPU made {len(capture.launches)} launches, but no kernel was recorded. This happens when the driver "
             "is newer than the profiler, under WSL, or when the profiler collects counters instead of a timeline. "
             "Record again with a current profiler and no other attached. " + " ".join(capture.diagnostics[:4])
         )
@@ -55,7 +55,7 @@ def analyse_with_scope(
         summary.serving = serving_figures(scope, scope.calls, per_call, has_gpu, notes)
         summary.serving.phase_totals = totals
     if not has_gpu:
-        notes.append("The capture holds no CUDA activity, so it gives host times alone and no GPU figures.")
+        notes.append("The capture holds no CUDA activity, so only CPU times are shown.")
         return summary, scope
     if lost := _lost_launches(capture, scope):
         notes.append(
@@ -86,8 +86,9 @@ def conclude(capture: Capture, scope: Scope, summary: Summary) -> None:
         add_findings(Facts(summary, job, capture, scope, losses, pauses, work))
         if losses.unseen_ms > losses.unprofiled_ms * QUIET_BELOW_PCT / 100:
             summary.notes.append(
-                f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the host or launched work waits for it. "
-                "Another process, another GPU or work that was not recorded has that time, and no gain is put on it."
+                f"For {losses.unseen_ms:.1f} ms the GPU shows no work, though the CPU or a launched kernel waits for "
+                "it. That time went to another process, another GPU or work that was not recorded, so no finding "
+                "counts it."
             )
     else:
         add_findings(Facts(summary, job, capture, scope, pauses=pauses))

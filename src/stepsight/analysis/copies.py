@@ -20,7 +20,10 @@ def copy_figures(capture: Capture, scope: Scope, devices: list[int], notes: list
         every = every[(every["process"] == scope.calls.process) & every["device"].isin(devices)]
         in_window = _exposed(capture, every, scope.window)
     if (copies["bytes"] == UNKNOWN).any() or (crossing["pageable"] == UNKNOWN).any():
-        notes.append("The capture lacks the size or the kind of host memory of some copies, so those totals are null.")
+        notes.append(
+            "The capture lacks the size or the kind of CPU memory (pinned or pageable) of some copies, so those "
+            "totals are unknown."
+        )
     return Copies(
         h2d=_transfers(copies[copies["direction"] == "h2d"]),
         d2h=_transfers(copies[copies["direction"] == "d2h"]),

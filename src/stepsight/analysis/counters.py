@@ -66,7 +66,7 @@ def analyse_counters(counters: Counters, file: str) -> Summary:
     everything = by_duration(counters.launches)
     notes = [
         *counters.notes,
-        "ncu runs each launch alone, so there is no step time, GPU busy share, phase, copy, operator or layer. "
+        "ncu runs each launch alone, so there is no step time, GPU busy time, phase, copy, operator or layer. "
         "`stepsight run --deep` adds them.",
         *describe_gaps(counters),
     ]
@@ -186,7 +186,7 @@ def describe_gaps(counters: Counters) -> list[str]:
         )
     if absent:
         gaps = "; ".join(f"{', '.join(names)} ({flag})" for flag, names in absent.items())
-        notes.append(f"These are null, because the file lacks what these flags of ncu collect: {gaps}.")
+        notes.append(f"These figures were not collected. To get them, give ncu the flags in brackets: {gaps}.")
     for kernel_count, names in partial.items():
         notes.append(
             f"Only some launches, of {kernel_count} of ncu's {len(by_name(launches))} kernels, have these, and the "

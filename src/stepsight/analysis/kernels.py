@@ -49,13 +49,15 @@ def kernel_rows(capture: Capture, counted: pd.DataFrame, notes: list[str]) -> li
     rows = [_row(name, short[name], own, activity.get(name), from_ptx.get(name)) for name, own in shapes.items()]
     if any(row.tensor_core is None and row.name.startswith("triton_") for row in rows):
         notes.append(
-            "Whether some of torch.compile's kernels use tensor cores is unknown: the capture has no verdict from "
-            "their PTX, or different ones under one name. `stepsight run --deep` measures it."
+            "Whether some of torch.compile's kernels use tensor cores is unknown: their PTX was not read, or kernels "
+            "of one name differ. `stepsight run --deep` measures it."
         )
     if len(capture.samples) and len(activity) < len(rows):
-        notes.append("A kernel has its own tensor activity only if it ran alone for a whole counter sample.")
+        notes.append("Tensor activity is shown only for kernels that ran alone for a whole counter sample.")
     if any(row.theoretical_occupancy_pct is None for row in rows):
-        notes.append("Occupancy is null where the capture lacks the GPU's limits or a kernel's launch configuration.")
+        notes.append(
+            "Occupancy is unknown where the capture lacks the GPU's limits or a kernel's launch configuration."
+        )
     return longest_first(rows)
 
 

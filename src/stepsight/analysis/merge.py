@@ -60,7 +60,7 @@ def merge_counters(summary: Summary, kernels: pd.DataFrame, counters: Counters, 
         summary.notes.append(ACTIVITY_OF_KERNELS)
     if len(measured) < len(summary.kernel_rows):
         summary.notes.append(
-            f"ncu measured {len(measured)} of {len(summary.kernel_rows)} kernels. The rest have nulls."
+            f"ncu measured {len(measured)} of {len(summary.kernel_rows)} kernels. The rest have no counters."
         )
     if unmatched := sum(launch.count for launch in counters.launches) - count:
         summary.notes.append(f"{unmatched} of ncu's launches are of kernels outside these steps, and are left out.")

@@ -72,8 +72,8 @@ def _add_gpu_figures(figures: Serving, scope: Scope, notes: list[str]) -> None:
     figures.own_share_pct = pct(_calls_part(work), duration(work))
     if len(shared):
         notes.append(
-            f"{pct(duration(shared), duration(kernels)) or 0:.0f}% of kernel time is shared: no one call launched it. "
-            "The figures per call divide each such launch evenly among the calls that were open."
+            f"{pct(duration(shared), duration(kernels)) or 0:.0f}% of kernel time is shared: no single call launched "
+            "it. The figures per call divide each such launch evenly among the calls that were open."
         )
 
 

@@ -40,7 +40,7 @@ def step_figures(steps: pd.DataFrame, opens: pd.DataFrame, window: Intervals, no
         figures.slowdown_pct = pct(length(window) / count / 1e6 - figures.baseline_ms, figures.baseline_ms)
     else:
         why = "Too few steps ran before the window to time" if len(opens) else "The capture does not record"
-        notes.append(f"{why} an unprofiled step, so the figures include the profiler's overhead.")
+        notes.append(f"{why} an unprofiled step, so the figures include profiler overhead.")
     return figures
 
 
@@ -51,14 +51,17 @@ def add_unprofiled(summary: Summary) -> None:
     if summary.serving:  # A server's baseline is its latency, which has a note of its own.
         return
     if steps.mean_ms is None:
-        notes.append("With no steps there is no unprofiled step, so the figures include the profiler's overhead.")
+        notes.append("With no steps there is no unprofiled step, so the figures include profiler overhead.")
     elif (step_ms := summary.unprofiled.step_ms) is None:
         if steps.baseline_ms:
-            notes.append("Part of a step can't be set against the baseline, so there are no unprofiled figures.")
+            notes.append(
+                "No whole step was recorded to compare with the unprofiled ones, so the figures include profiler "
+                "overhead."
+            )
     elif steps.mean_ms < step_ms * (1 - _MISFIT_PCT / 100):
         notes.append(
-            "The unprofiled steps were slower than the profiled ones. They may hold warm-up (raise skip), or a stall "
-            "that the window missed (raise count)."
+            "The unprofiled steps were slower than the profiled ones. They may include warm-up (raise skip), or a "
+            "stall that the window missed (raise count)."
         )
     elif (busy_ms := steps.mean_ms * (summary.gpu.busy_pct or 0) / 100) > step_ms * (1 + _MISFIT_PCT / 100):
         notes.append(

@@ -74,7 +74,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if outside := int((~capture.kernels["process"].isin(host)).sum()):
         notes.append(f"{outside} kernels of processes outside these steps are left out; --whole counts them.")
     if len(host) > 1:
-        notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and host times their mean.")
+        notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and CPU times their mean.")
     window, host_window = find_window(capture, counted, steps, marks, notes)
     figures = step_figures(steps, _window_marks(marks), window, notes)
     return Scope(counted, window, host, figures, step_ranges=steps, detail=detail, host_window=host_window)

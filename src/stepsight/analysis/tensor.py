@@ -23,16 +23,16 @@ def tensor_figures(
     if active is not None and capture.samples_include_fp16:
         notes.append(
             "This GPU samples its tensor cores and plain fp16 arithmetic as one counter, so tensor activity is an "
-            "upper bound, and no kernel gets its own from samples. `stepsight run --deep` tells the two apart."
+            "upper bound, and is not shown for single kernels. `stepsight run --deep` tells the two apart."
         )
     if opaque:
         notes.append(
-            "CUDA graphs were traced as wholes, so their time counts as busy and as unknown. "
+            "Each CUDA graph was traced as one block, so its time counts as GPU busy, in unknown kernels. "
             "Record with --cuda-graph-trace=node, as `stepsight run` does, to see their kernels."
         )
     figures = time_shares(kernels, opaque)
     if figures.kernel_time_pct is None:
-        notes.append("No kernel was launched in these steps, so there is no tensor-core share.")
+        notes.append("No kernel was launched in these steps, so there is no tensor-core time.")
     figures.active_pct, figures.evidence = active, "names" if active is None else "sampled"
     return figures
 

@@ -107,7 +107,7 @@ def _work_in_view(capture: Capture, summary: Summary, focus: Focus) -> pd.DataFr
     whole = (copies["start"] >= focus.start) & (copies["end"] <= focus.end)  # Else its bandwidth would come out wrong.
     tables = [
         kernels.assign(name=labels.take(codes), kind=pd.Categorical(kinds).take(codes), bytes=UNKNOWN),
-        graphs.assign(name="CUDA graph, traced as a whole", kind="unknown", bytes=UNKNOWN),
+        graphs.assign(name="CUDA graph, traced as one block", kind="unknown", bytes=UNKNOWN),
         memsets.assign(name="memset", kind="copy", bytes=UNKNOWN),
         copies.assign(
             name=[DIRECTIONS.get(way, "copy") + _MEMORY.get(pageable, "") for way, pageable in ways],

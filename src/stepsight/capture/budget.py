@@ -21,7 +21,7 @@ from stepsight.capture import device
 from stepsight.system.memory import heap_bytes
 from stepsight.system.messages import attempt_quietly
 
-SPENT = "the window's budget, max_memory_gb, was spent"
+SPENT = "the window reached its memory limit, max_memory_gb"
 
 # The bytes of records for each GB of `max_memory_gb`. A training job's are set by the stall, which a server is spared.
 _TRAINING_BYTES_PER_GB = 40e6
@@ -125,7 +125,7 @@ class StepBudget:
             )
 
     def _run(self, cut: Callable[[], None]) -> None:
-        with attempt_quietly("watch the window's budget"):
+        with attempt_quietly("watch the window's memory use"):
             while not self._stopping.wait(_POLL_S):
                 if self.is_spent or self._is_over():
                     self.is_spent = True

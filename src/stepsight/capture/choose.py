@@ -25,8 +25,8 @@ from stepsight.config.settings import Selection, Settings
 from stepsight.system.messages import Warner
 
 NO_CUDA_YET = (
-    "The job had not started CUDA. torch's profiler would start it, and no process forked later could use a GPU. "
-    "If the job does use one, raise skip."
+    "The job had not started CUDA, so only CPU times were recorded: starting it would keep processes that are forked "
+    "later from using a GPU. If the job does use a GPU, raise skip."
 )
 _COMMANDS = {
     "nsys": "stepsight run --",
@@ -57,7 +57,10 @@ def choose_backend(
         return NcuBackend(selection, launch.ncu_socket, makes_file=not launch.launcher_reports)
     if tool_attached(launch):
         if selection != Selection():
-            warner.warn("launch_skip, launch_count and kernel can't reach your own profiler. Give it its own flags.")
+            warner.warn(
+                "launch_skip, launch_count and kernel have no effect on a profiler that you started. Give it its own "
+                "flags."
+            )
         return ExternalBackend(warner)
     if launch.forked_under_nsys:
         warner.warn(FORKED_UNDER_NSYS)

@@ -38,6 +38,6 @@ class ExternalBackend(Backend):
             self._warner.warn("the job has not started CUDA, so the window can't call cudaProfilerStart.")
 
     def stop(self) -> None:
-        say("your own profiler holds the window. To read its report, run: stepsight summarize REPORT")
+        say("the profiler that you started records the window. To read its report, run: stepsight summarize REPORT")
         if self._started:
             device.set_profiling(False)

@@ -14,16 +14,19 @@ from stepsight.system.messages import say
 
 
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A summary.json, window folder or capture.")],
-    after: Annotated[Path, typer.Argument(metavar="AFTER", help="The same, after the change.")],
+    before: Annotated[
+        Path,
+        typer.Argument(metavar="BEFORE", help="The run before the change: a summary.json, window folder or capture."),
+    ],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="The run after the change.")],
     json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the comparison as a page.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the comparison as an HTML page.")] = None,
     fail_if_slower: Annotated[
         float | None, typer.Option(metavar="PCT", help="Exit with 1 if the step is over PCT percent slower.")
     ] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Count everything, not only the steps.")] = False,
     step_range: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="The ranges that are steps, where a file marks none.")
+        str | None, typer.Option(metavar="REGEX", help="Count ranges whose names match as steps, if a file marks none.")
     ] = None,
 ) -> None:
     """Compare two runs. Says what changed per step, and whether it is more than noise."""

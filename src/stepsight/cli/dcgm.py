@@ -38,7 +38,7 @@ def counters() -> None:
 def check(
     file: Annotated[str, typer.Argument(metavar="FILE", help="The CSV that dcgm-exporter gets with -f.")],
     fix: Annotated[
-        Path | None, typer.Option(metavar="OUT", help="Write a mended copy. Name FILE itself to replace it.")
+        Path | None, typer.Option(metavar="OUT", help="Write a corrected copy. Name FILE itself to replace it.")
     ] = None,
     json: _Json = False,
 ) -> None:
@@ -56,7 +56,7 @@ def check(
     else:
         _show_report(file, report, offer_fix=fix is None)
     if fix is not None:
-        say(f"wrote the mended file to {fix}")
+        say(f"wrote the corrected file to {fix}")
     raise typer.Exit(0 if report.ok else 1)
 
 
@@ -110,7 +110,7 @@ def _show_report(file: str, report: Report, offer_fix: bool) -> None:
         place = f", {'lines' if len(lines) > 1 else 'line'} {', '.join(map(str, lines))}" if lines else ""
         _item(f"{severity}{place}: {message}")
     if faults and offer_fix:
-        show("Add --fix OUT to write a mended copy.")
+        show("Add --fix OUT to write a corrected copy.")
 
 
 def _gpu_lines(gpu: GpuFigures) -> list[str]:

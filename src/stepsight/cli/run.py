@@ -33,7 +33,7 @@ def _flag(name: str, help: str) -> Any:
 @with_option_flags
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The job, as you would start it.")],
-    tool: Annotated[Tool | None, typer.Option(help="What records the window.  [default: nsys]")] = None,
+    tool: Annotated[Tool | None, typer.Option(help="The profiler that records the window.  [default: nsys]")] = None,
     deep: Annotated[bool, _flag("--deep", "Run the job under nsys, then again under ncu on its main kernels.")] = False,
     stop_after_window: Annotated[bool, _flag("--stop-after-window", "End the job after its first window.")] = False,
     section: Annotated[
@@ -47,17 +47,22 @@ def run(
     ] = None,
     source: Annotated[bool, _flag("--source", "Under ncu, import SASS, for the hottest source lines.")] = False,
     replay_mode: Annotated[
-        ReplayMode | None, typer.Option(help="Under ncu, how it repeats work.  [default: kernel]")
+        ReplayMode | None,
+        typer.Option(help="Under ncu, how work is replayed to collect all counters.  [default: kernel]"),
     ] = None,
     from_start: Annotated[
-        bool | None, _flag("--from-start/--window", "Under ncu, where launches count from.  [default: by the script]")
+        bool | None,
+        _flag(
+            "--from-start/--window",
+            "Under ncu, count launches from the program's start or from its window.  [default: detected]",
+        ),
     ] = None,
     target_processes_filter: Annotated[
         str | None, typer.Option(metavar="NAME", help="Under ncu, only processes of this name, or regex:PATTERN.")
     ] = None,
     dry_run: Annotated[bool, _flag("--dry-run", "Print what would be run.")] = False,
     server: Annotated[
-        bool | None, _flag("--server/--no-server", "Under ncu, whether the job is a server.  [default: by the script]")
+        bool | None, _flag("--server/--no-server", "Under ncu, whether the job is a server.  [default: detected]")
     ] = None,
     **options: Any,
 ) -> None:

@@ -32,10 +32,11 @@ def summarize(
         ),
     ],
     json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the summary as a page.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="OUT", help="Write the summary as an HTML page.")] = None,
     whole: Annotated[bool, typer.Option("--whole", help="Count everything, not only the steps.")] = False,
     step_range: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="The ranges that are steps, where the file marks none.")
+        str | None,
+        typer.Option(metavar="REGEX", help="Count ranges whose names match as steps, if the file marks none."),
     ] = None,
     wandb: Annotated[
         str | None, typer.Option(metavar="ENTITY/PROJECT/RUN", help="Add the results to a finished W&B run.")
@@ -47,7 +48,7 @@ def summarize(
         str | None, typer.Option(metavar="DIR", help="Add the results to a TensorBoard run's folder.")
     ] = None,
     key_prefix: Annotated[
-        str, typer.Option(metavar="PREFIX", help="What the keys in a tracker start with.")
+        str, typer.Option(metavar="PREFIX", help="The prefix of the keys that are logged to a tracker.")
     ] = "stepsight",
 ) -> None:
     """Summarize a capture. Nsight Compute's files are merged with each other, and into a timeline's summary."""
@@ -76,7 +77,7 @@ def summarize(
         files = [run_file]
     if all(map(is_run_file, files)):
         if html:
-            raise SettingsError(f"{files[0]}: a whole run has no page. Leave out --html, or give a window.")
+            raise SettingsError(f"{files[0]}: a whole run has no HTML page. Leave out --html, or give a window.")
         if len(files) > 1 and (json or targets):
             raise SettingsError(f"these are {len(files)} runs, and --json or a tracker takes one. Give one of them.")
         runs = [_load_run(file) for file in files]

@@ -20,7 +20,7 @@ class Options:
     Args:
         skip: The window's first step, counted from zero. With None, windows open only on demand.
         count: The number of steps in a window.
-        every: Start a window every so many steps. By default there is one window.
+        every: The number of steps from one window's start to the next. By default there is one window.
         out_dir: Each window gets a new folder under this one. By default it is `stepsight-out`.
         trackers: Where to log: names such as "wandb", "mlflow" or "tensorboard", runs, Lightning loggers, or objects
             with `log(summary, files)` and optionally `log_live(reading)`. By default, those that the job already uses.
@@ -30,11 +30,11 @@ class Options:
         batch_size: The samples in one batch of this rank, for the samples per second. By default it is read from the
             batch's shapes.
         peak_tflops: The GPU's dense 16-bit peak in TFLOP/s, for the MFU. By default it is looked up by the GPU's name.
-        launch_skip: Under ncu, the number of matching kernel launches to pass over.
+        launch_skip: Under ncu, the number of matching kernel launches to skip.
         launch_count: Under ncu, the number of kernel launches to measure.
         kernel: Under ncu, a regular expression to find in the demangled names of the kernels to measure.
-        slow_factor: Record a window when steps turn so many times slower than their recent median.
-        cooldown_s: The least time between two windows that slow steps have started.
+        slow_factor: Record a window when steps become this many times slower than their recent median.
+        cooldown_s: The minimum seconds between two windows that slow_factor opens.
         max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
         max_memory_gb: The most memory that a torch.profiler window may add to the job. Past it the window is cut, which
             also holds a training job's stall to about 5 s for each GB. None lifts the limit.
@@ -74,7 +74,7 @@ class ServerOptions(Options):
     """The options of `@profiled`, where a step is a call.
 
     Args:
-        time_limit_s: A window closes after so long, with the calls that have ended.
+        time_limit_s: A window closes after this many seconds, with the calls that have ended.
     """
 
     time_limit_s: Annotated[float, checks.over(0)] = 30

@@ -17,7 +17,7 @@ _CAUSES: dict[Stage, str] = {
     "handler": "no @profiled function was called.",
     "front-end": "a Trainer or a Profiler was made, and it completed no step.",
     "optimizer": f"a torch optimizer was made, and its step() never ran. If this job doesn't train, {_MARK_THEM}",
-    "torch": f"no torch optimizer was made, and steps are found by it. For inference, {_MARK_THEM}",
+    "torch": f"no torch optimizer was made, and stepsight finds steps by its step() calls. For inference, {_MARK_THEM}",
     "python": f"torch was not imported. For a job without it, {_MARK_THEM}",
 }
 _NO_PYTHON = (

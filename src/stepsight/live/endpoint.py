@@ -25,19 +25,19 @@ PORTS_TRIED = 64  # Each process of a node takes the first that is free.
 
 # In the order of `Activity`, with the factor to Prometheus's base unit.
 _LIVE = (
-    ("tensor_active_ratio", 0.01, "How busy the tensor pipes were."),
-    ("sm_active_ratio", 0.01, "The share of cycles in which an SM had a warp."),
-    ("dram_active_ratio", 0.01, "How busy the memory interface was."),
+    ("tensor_active_ratio", 0.01, "Tensor activity: the share of cycles in which the tensor cores worked."),
+    ("sm_active_ratio", 0.01, "SM activity: the share of cycles in which an SM had a warp to run."),
+    ("dram_active_ratio", 0.01, "DRAM activity: the share of cycles in which GPU memory moved data."),
     ("pcie_rx_bytes_per_second", 1e9, "PCIe traffic to the GPU."),
     ("pcie_tx_bytes_per_second", 1e9, "PCIe traffic from the GPU."),
-    ("tensor_estimated_flops", 1e12, "An estimate of 16-bit tensor operations a second, from activity and clock."),
+    ("tensor_estimated_flops", 1e12, "An estimate of 16-bit tensor FLOP/s, from tensor activity and the clock."),
 )
 # By the field of `StepFigures`.
 _STEPS = {
     "step_ms": ("step_seconds", 1e-3, "The mean time of an unprofiled step."),
-    "samples_per_s": ("samples_per_second", 1, "This rank's samples a second."),
-    "tokens_per_s": ("tokens_per_second", 1, "This rank's tokens a second."),
-    "mfu_pct": ("mfu_ratio", 0.01, "The model's FLOPs as a share of the GPU's peak."),
+    "samples_per_s": ("samples_per_second", 1, "This rank's samples/s."),
+    "tokens_per_s": ("tokens_per_second", 1, "This rank's tokens/s."),
+    "mfu_pct": ("mfu_ratio", 0.01, "MFU: the model's FLOP/s as a share of the GPU's peak."),
     "data_wait_pct": ("data_wait_ratio", 0.01, "The share of a step that is spent fetching batches."),
     "memory_peak_gb": ("memory_peak_bytes", 1e9, "The peak of allocated GPU memory."),
 }
@@ -111,17 +111,32 @@ def _window_figures(summary: Summary) -> list[tuple[str, float | None, float, st
     which = "unprofiled where stepsight_window_is_unprofiled is 1,"
     return [
         ("first_step", summary.steps.first, 1, "The first step"),
-        ("is_unprofiled", int(is_unprofiled(summary)), 1, "Whether the profiler's overhead is left out of the figures"),
+        ("is_unprofiled", int(is_unprofiled(summary)), 1, "Whether profiler overhead is left out of the figures"),
         ("step_seconds", main.step_ms, 1e-3, f"The mean step time, {which}"),
         ("profiled_step_seconds", summary.steps.mean_ms, 1e-3, "The mean step time with the profiler on"),
-        ("baseline_step_seconds", summary.steps.baseline_ms, 1e-3, "The unprofiled step time recorded"),
+        ("baseline_step_seconds", summary.steps.baseline_ms, 1e-3, "The mean step time without the profiler"),
         ("gpu_busy_ratio", main.gpu_busy_pct, 0.01, f"The share of the step with GPU work, {which}"),
-        ("tensor_kernel_time_ratio", summary.tensor.kernel_time_pct, 0.01, "Tensor-core kernels' share of kernel time"),
-        ("tensor_active_ratio", main.tensor_active_pct, 0.01, f"How busy the tensor pipes were, {which}"),
-        ("copy_overhead_ratio", main.copy_overhead_pct, 0.01, f"The share in copies that no kernel hid, {which}"),
-        ("mfu_ratio", summary.compute.mfu_pct, 0.01, "The model's FLOPs as a share of the GPU's peak"),
-        ("samples_per_second", summary.throughput.samples_per_s, 1, "This rank's samples a second"),
-        ("tokens_per_second", summary.throughput.tokens_per_s, 1, "This rank's tokens a second"),
+        (
+            "tensor_kernel_time_ratio",
+            summary.tensor.kernel_time_pct,
+            0.01,
+            "Tensor-core time: the share of kernel time in kernels that use tensor cores",
+        ),
+        (
+            "tensor_active_ratio",
+            main.tensor_active_pct,
+            0.01,
+            f"Tensor activity: the share of cycles in which the tensor cores worked, {which}",
+        ),
+        (
+            "copy_overhead_ratio",
+            main.copy_overhead_pct,
+            0.01,
+            f"Copy overhead: the share of the step spent copying with no kernel running, {which}",
+        ),
+        ("mfu_ratio", summary.compute.mfu_pct, 0.01, "MFU: the model's FLOP/s as a share of the GPU's peak"),
+        ("samples_per_second", summary.throughput.samples_per_s, 1, "This rank's samples/s"),
+        ("tokens_per_second", summary.throughput.tokens_per_s, 1, "This rank's tokens/s"),
         ("memory_peak_bytes", summary.memory.peak_bytes, 1, "The peak of allocated GPU memory"),
     ]
 

@@ -63,7 +63,7 @@ def read_live_file(path: Path) -> list[Reading]:
             if activity != Activity():
                 gpus[row["gpu"]] = activity
     except (KeyError, csv.Error, msgspec.ValidationError):
-        raise StepsightError(f"{path}: line {rows.line_num} is not a live reading. Mend it or remove it.") from None
+        raise StepsightError(f"{path}: line {rows.line_num} is not a live reading. Correct it or remove it.") from None
     if not readings:
         raise StepsightError(f"{path}: it holds no live reading. Give the file of a job that ran longer.")
     return list(readings.values())

@@ -44,7 +44,7 @@ class Sources:
     def open(self, gpus: list[Gpu]) -> Source | None:
         places = [nvml.locate(self._nvml, gpu) for gpu in gpus]
         source: Source | None = None
-        why = f"{gpus[0].name or 'the GPU'} has no GPM, which came with Hopper"
+        why = f"{gpus[0].name or 'the GPU'} has no performance metrics in NVML (GPM), which need Hopper or later"
         if all(nvml.has_gpm(self._nvml, place.card) for place in places):
             try:
                 source = nvml.GpmSource(self._nvml, places)

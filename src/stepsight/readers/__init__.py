@@ -84,7 +84,9 @@ def _read_plain(path: Path) -> Capture | Counters | Summary:
     if not re.match(r"\s*[\[{]", text):
         raise StepsightError(f"this is not a capture that stepsight knows. {_KINDS}")
     if re.match(r'\s*\{\s*"schema_version"', text) and path.stat().st_size > _MAX_SUMMARY_BYTES:
-        raise StepsightError(f"no summary is over {_MAX_SUMMARY_BYTES >> 20} MiB. Summarize the capture again.")
+        raise StepsightError(
+            f"it is over {_MAX_SUMMARY_BYTES >> 20} MiB, which is too large for a summary. Summarize the capture again."
+        )
     return Summary.load(path) if _is_summary(path) else read_trace(path)
 
 

@@ -22,7 +22,7 @@ _MISTAKES = {
     rb"\x1f\x8b|\xfd7zXZ": "it is compressed twice. Unpack it once.",
     rb"version https://git-lfs": "it is a Git LFS pointer. Fetch the capture with `git lfs pull`.",
     rb"(?i)\s*<(!doctype|html)": "it is a web page. Give the capture itself, or the summary.json beside a report.",
-    rb"\0{100}": f"it begins with zeros, as an unfinished nsys export does. {STILL_WRITING} Else make it again.",
+    rb"\0{100}": f"it begins with zeros, as an unfinished nsys export does. {STILL_WRITING} If not, export it again.",
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "it is UTF-32 text. Save it as UTF-8.",
     rb"\xff\xfe|\xfe\xff|\0?([\t-~]\0){16}": (
         "it is UTF-16 text, as PowerShell's `>` writes. Save it as UTF-8, or have ncu write it with --log-file."

@@ -25,8 +25,8 @@ def run_text(run: Run) -> str:
     """All of it."""
     lines = [f"Run of {run.started}: {_headline(run)}"]
     if run.step_ms is not None:
-        lines.append(f"A usual step takes {as_ms(run.step_ms)}.")
-    lines += ["", "Where the wall clock went"]
+        lines.append(f"A typical step takes {as_ms(run.step_ms)}.")
+    lines += ["", "Where the time went"]
     rows = [*_parts(run), ("  warm-up", run.warm_up_s), ("  stepsight", run.stepsight_s)]
     lines += [f"  {name:<12}{as_duration(seconds):>10}{_share(run, seconds):>8}" for name, seconds in rows]
     lines += ["", "Worst stalls" if run.stalls else "No stalls."]
@@ -39,7 +39,7 @@ def run_text(run: Run) -> str:
 def _headline(run: Run) -> str:
     text = f"{run.steps:,} {plural('step', run.steps)} in {as_duration(run.wall_s)}"
     if not run.finished:
-        return f"{text}, and still running or killed"
+        return f"{text} so far (the job is still running, or was killed)"
     return f"{text}, ended by {run.error}" if run.error else text
 
 

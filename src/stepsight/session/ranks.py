@@ -54,13 +54,13 @@ def find_ranks(
     size = max(world_size or device.world_size(), rank + 1)
     if launch.ncu_socket or launch.launcher_reports:
         if choice and choice.among(size) != [0] and not rank:
-            warner.warn("ranks is ignored: Nsight Compute measures rank zero alone.")
+            warner.warn("the option ranks is ignored: Nsight Compute measures rank zero alone.")
         choice = None
     existing = choice.among(size) if choice else []
     chosen = existing or [0]
     if choice and choice.exceeds(size) and not rank:
         instead = "Those are left out" if existing else "Rank zero is recorded instead"
-        warner.warn(f"ranks names some that this job doesn't have: its last is {size - 1}. {instead}.")
+        warner.warn(f"the option ranks names ranks that this job doesn't have: its last is {size - 1}. {instead}.")
     if not world_size:
         world_size = size if size == device.world_size() else None
     return Ranks(rank, world_size, chosen)

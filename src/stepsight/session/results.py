@@ -188,7 +188,7 @@ class Results:
         while len(self.pending) >= MAX_WORKERS:
             self.pending[0].hurry()
             if not self._deliver_next(0 if self._stuck else ANALYSIS_TIMEOUT_S) and self._stuck:
-                raise StepsightError("earlier analyses are stuck, so this window's capture is left as it is.")
+                raise StepsightError("earlier analyses are stuck, so this window's capture is kept without a summary.")
 
     def deliver(self, timeout_s: float = 0) -> bool:
         """Pass on the finished windows, in order, and say whether there were any."""

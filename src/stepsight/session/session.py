@@ -105,7 +105,9 @@ class Session:
         if old := too_old("torch", getattr(sys.modules.get("torch"), "__version__", "")):
             self.warner.warn(f"{old} Layers, operators or whole windows may be missed.")
         if self._serves and self.launch.ncu_attaches:
-            self.warner.warn("each launch that ncu measures stalls a server. To measure fewer, give it --server.")
+            self.warner.warn(
+                "each launch that ncu measures stalls a server. To measure fewer, add --server to `stepsight run`."
+            )
 
     def choose_backend(self, *, torch_reserved: bool = False, many_ranks: bool = False) -> Backend:
         return choose_backend(

@@ -129,11 +129,11 @@ class StepWindows:
             return LoopWindow(backend, remaining, session.out_dir, facts, model)
 
         if cpu_clock_ms:
-            trigger = f"{trigger} Its baseline is from the host's clock."
+            trigger = f"{trigger} Its unprofiled step time is from the CPU's clock."
         window = session.open_window(start, trigger=trigger, new_baseline=is_new)
         window.job_facts |= {**self._setup, **loader_facts}
         if baseline.step_ms and not is_new:
-            window.notes.append("The windows are close together, so the baseline is an earlier window's.")
+            window.notes.append("The windows are close together, so the unprofiled step time is an earlier window's.")
         if number > steps.start:
             window.notes.append(f"The run resumed inside the window, so step {number} includes its warm-up.")
 

@@ -43,8 +43,8 @@ def launch_less(job: Job) -> str:
     batch = "Batch requests" if job.is_serving else "Raise the batch size"
     if job.uses_cuda_graphs:
         return (
-            f"{batch}, so that each launch does more. The job uses CUDA graphs already: move the work that is outside "
-            "them in. `TORCH_LOGS=perf_hints` says why `torch.compile` left a part out."
+            f"{batch}, so that each launch does more. The job uses CUDA graphs already: move the remaining work into "
+            "them. `TORCH_LOGS=perf_hints` says why `torch.compile` left a part out."
         )
     if job.accumulates:  # A replay would overwrite the gradients that are being added up.
         prose = "Use larger batches and less gradient accumulation, which rules out the compiler's CUDA graphs."
@@ -54,7 +54,10 @@ def launch_less(job: Job) -> str:
     if job.is_compiled:
         prose = "The kernels are fused already. Change the mode that you compile with, to replay them as CUDA graphs."
     else:
-        prose = "`torch.compile` fuses kernels into fewer. Its mode adds CUDA graphs, which replay many in one launch."
+        prose = (
+            "`torch.compile` fuses kernels into fewer. The mode below adds CUDA graphs, which replay many kernels in "
+            "one launch."
+        )
     prose += " Graphs need fixed shapes, and the next call overwrites their outputs, so `.clone()` what you keep."
     return _compile(job, f"{prose} Or {batch.lower()}.", mode=_GRAPHS)
 

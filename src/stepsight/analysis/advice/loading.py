@@ -38,14 +38,14 @@ def add_workers(job: Job, needed: int, *, has_gpu: bool) -> str:
     workers = min(needed, loader.most_workers or needed)
     prose = f"Load batches ahead in {workers} worker {'process' if workers == 1 else 'processes'}."
     if workers < needed:
-        prose += f" It would take {needed} to keep up, but the cores allow no more, so also {_DO_LESS}."
+        prose += f" Keeping up would take {needed} workers, but there are too few CPU cores, so also {_DO_LESS}."
     if loader.workers is None:
         prose += " The loader's settings are not known: if it has workers already, it needs more than it has."
     options: dict[str, object] = {}
     if has_gpu and loader.pin_memory is False:
         options["pin_memory"] = True
     if not loader.workers:
-        prose += " The dataset must then leave the GPU alone."
+        prose += " The dataset must then not use the GPU."
     return _with_workers(job, loader, prose, workers, options)
 
 
@@ -54,7 +54,7 @@ def even_out(job: Job, needed: int, prefetch_factor: int) -> str:
     workers = max(min(needed, loader.most_workers or needed), loader.workers or 1)
     prose = (
         "Find the samples that are slow to load, such as large files or remote reads, and shrink or cache them. "
-        "Until then, keep more batches in hand, which takes host memory."
+        "Until then, prefetch more batches, which takes CPU memory."
     )
     if loader.persistent_workers is False:
         prose += f" If the waits come as an epoch starts, set `{_option(job, 'persistent_workers')}=True`."
@@ -66,7 +66,9 @@ def work_less(job: Job, needed: int) -> str:
     prose = f"Make each sample cheaper: {_DO_LESS}. Or give each rank {needed + 1} cores, for {needed} workers."
     if loader_of(job).may_repeat:
         return f"{prose} {_NO_SHARDING} Divide the samples by `torch.utils.data.get_worker_info()` first."
-    return f"{prose} Workers that mostly wait for a disk or the network need no core each, so there just add them."
+    return (
+        f"{prose} Workers that mostly wait for a disk or the network need no core each, so in that case just add more."
+    )
 
 
 def prepare_requests_together() -> str:

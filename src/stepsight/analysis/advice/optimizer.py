@@ -23,7 +23,7 @@ OWN_CLIPPING = (
     "its place."
 )
 _FUSED_ON_CUDA = ("Adam", "AdamW", "SGD")  # Only recent versions of torch fuse Adagrad there.
-_NUMERICS = " The update is the same but for rounding."
+_NUMERICS = " The update is the same, except for rounding."
 
 
 def fuse_optimizer(job: Job, optimizer: str) -> str | None:

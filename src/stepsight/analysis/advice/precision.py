@@ -29,7 +29,9 @@ TRAIN_WITH_SCALER = Snippet("""
     scaler.update()
 """)
 
-_TF32 = ' To stay in fp32, `torch.set_float32_matmul_precision("high")` allows TF32, which rounds less and wins less.'
+_TF32 = (
+    ' To stay in fp32, `torch.set_float32_matmul_precision("high")` allows TF32, which is more precise but gains less.'
+)
 
 
 def mixed_precision(job: Job, *, has_bf16: bool, uses_tf32: bool) -> str:
@@ -67,11 +69,11 @@ def _for_lightning(job: Job, has_bf16: bool, ending: str) -> str:
     prose, snippets = "Turn on mixed precision with the Trainer's `precision`.", [LIGHTNING]
     if job.clipping and job.optimizer_is_fused:
         if not has_bf16:
-            prose += " Take `fused=True` from the optimizer too: Lightning can't clip its fp16 gradients."
+            prose += " Remove `fused=True` from the optimizer too: Lightning can't clip its fp16 gradients."
         elif job.clipping == "own":
             prose += OWN_CLIPPING
         else:
-            prose += " It refuses to clip gradients for your fused optimizer, so the hook does that."
+            prose += " Lightning then refuses to clip gradients for your fused optimizer, so the hook does that."
             snippets.append(CLIPPING_HOOK)
     return with_code(prose + ending, *snippets, precision=_lightnings_name(has_bf16), clipping=job.clipping)
 

@@ -26,7 +26,7 @@ def allocator_churn(facts: Facts) -> Claim | None:
     retries = markers.fact(facts.job.recorded, "window_retries", int)
     if duration(calls[calls["pinned"]]) > duration(calls) / 2:
         cause, fix = "pinned", advice.reuse_pinned_memory()
-        message += "Most of that is for pinned memory on the host."
+        message += "Most of that is for pinned CPU memory."
     elif retries:
         cause, fix = "retries", advice.defragment(facts.job)
         message += f"Memory is nearly full or fragmented, so torch emptied its cache to retry: {retries} in the window."
@@ -37,7 +37,7 @@ def allocator_churn(facts: Facts) -> Claim | None:
         message += "." if facts.job.recorded else ", and so does torch when memory is nearly full."
     else:
         cause, fix = "growth", advice.stop_growing(facts.job)
-        message += "Its memory keeps growing, as it does when shapes grow or tensors are kept."
+        message += "The job's memory keeps growing, as it does when shapes grow or tensors are kept."
     culprits = calls[calls["frees"]] if frees else calls
     spans = {process: covering(culprits[culprits["process"] == process]) for process in facts.pauses.scope.host}
     if line := line_within(facts, spans):

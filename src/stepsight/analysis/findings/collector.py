@@ -36,7 +36,7 @@ def gc_pause(facts: Facts) -> Claim | None:
             evidence["line"] = line = str(by_line.idxmax())
             message += f" Most of that is set off by objects that are made at {code(line)}."
     if gain_ms < 0.8 * gc_ms:
-        message += " The gain counts only the part that holds up an unprofiled step."
+        message += " The gain counts only the part that delays an unprofiled step."
     return Claim(title=title, lost_ms=gain_ms, message=message, fix=fix, evidence=evidence)
 
 

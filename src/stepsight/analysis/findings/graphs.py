@@ -11,13 +11,15 @@ def opaque_graphs(facts: Facts) -> Claim | None:
     if counted is None or losses is None:
         return None
     if graph_ms := facts.summary.gpu.graph_ms:
-        message = f"CUDA graphs take {facts.time(graph_ms)}, and were traced as wholes, so their kernels are unknown."
+        message = (
+            f"CUDA graphs take {facts.time(graph_ms)}, and each was traced as one block, so their kernels are unknown."
+        )
         fix = "Record with `stepsight run -- python ...`, or give nsys `--cuda-graph-trace=node`."
         evidence: Evidence = {"graph_ms": graph_ms, "hidden_ms": graph_ms / len(facts.summary.gpu.devices)}
     elif losses.unseen_ms >= 0.02 * losses.unprofiled_ms > 0 and counted.launches["graph"].any():
         message = (
-            f"For {facts.time(losses.unseen_ms)} the host or its kernels wait for a GPU that shows no work. The job "
-            "launches CUDA graphs, and some of their kernels seem to be missing from the capture."
+            f"For {facts.time(losses.unseen_ms)} the CPU or launched kernels wait for a GPU that shows no work. The "
+            "job launches CUDA graphs, and some of their kernels seem to be missing from the capture."
         )
         fix = "Record with `stepsight run -- python ...`, or with a newer torch."
         evidence = {"unseen_ms": losses.unseen_ms, "hidden_ms": losses.unseen_ms}

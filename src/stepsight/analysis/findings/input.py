@@ -32,7 +32,7 @@ def input_stall(facts: Facts) -> Claim | None:
     elif not loader.workers:
         _describe_no_workers(claim, facts, loader, fetches)
     elif line and line.share > 0.5 and _LOADERS_FILE not in line.name and not is_mostly_missed:
-        claim.message += " That is work in the job's own process, and no wait for the loader's workers."
+        claim.message += " That time is work in the job's own process, not a wait for the loader's workers."
         claim.evidence["workers"] = "bypassed"
         claim.fix = loading.MOVE_INTO_WORKERS
     else:
@@ -51,7 +51,7 @@ def _with_gpu(facts: Facts, idle_ms: float) -> Claim:
     claim = Claim(title="The GPU waits for input", lost_ms=idle_ms, message=message, fix="")
     claim.evidence["idle_ms"] = idle_ms
     if (data := facts.summary.phases.get("data")) is not None:
-        claim.message += f"while the host fetches input, which takes it {facts.time(data.host_ms)}."
+        claim.message += f"while the CPU fetches input, which takes {facts.time(data.host_ms)}."
         claim.evidence["data_ms"] = data.host_ms
     else:
         unit = "call" if facts.serving else "step"

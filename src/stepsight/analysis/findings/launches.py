@@ -20,7 +20,7 @@ _SPEED_UP_LINE = (
     "If it loops over a tensor's elements, write it as tensor operations."
 )
 _FIND_HOST_CODE = (
-    "Move the host's own work, such as metrics, logging or preprocessing, to every Nth step or to a worker. "
+    "Do CPU work such as metrics, logging or preprocessing less often, or move it to a worker. "
     'Mark suspects with `with stepsight.annotate("name"):` to see which one it is.'
 )
 
@@ -40,7 +40,7 @@ def launch_bound(facts: Facts) -> Claim | None:
         return None
     idle_ms = losses.starved_ms if losses.profiler_ms is None else lost_ms  # As the headline has it.
     claim = Claim(
-        title="The GPU waits for host code",
+        title="The GPU waits for CPU code",
         lost_ms=lost_ms,
         message=f"The GPU is idle for {facts.time(idle_ms)}, with nothing queued.",
         fix=_SPEED_UP_LINE if lines else _FIND_HOST_CODE,
@@ -67,7 +67,7 @@ def _rare_gap_ms(facts: Facts, long: dict[int, Intervals], recorded_ms: float) -
 
 
 def _describe_small_kernels(claim: Claim, facts: Facts) -> None:
-    claim.title, claim.fix = "The host can't launch kernels fast enough", advice.launch_less(facts.job)
+    claim.title, claim.fix = "The CPU can't launch kernels fast enough", advice.launch_less(facts.job)
     if kernels := facts.summary.gpu.kernel_count:
         each = as_time((facts.summary.gpu.kernel_ms or 0) / kernels)
         claim.message += f" It runs {facts.count(kernels, 'kernel')}, of {each} on average."
@@ -92,7 +92,7 @@ def _describe_long_gaps(
 def _name_lines(claim: Claim, facts: Facts, lines: list[Line], at_lines_ms: float) -> None:
     times = [at_lines_ms * line.share / sum(each.share for each in lines) for line in lines]
     places = [f"{facts.time(time)} {line.place}" for line, time in zip(lines, times, strict=True)]
-    claim.message += f" In the long gaps the host spends {'; '.join(places)}."
+    claim.message += f" In the long gaps the CPU spends {'; '.join(places)}."
     claim.evidence |= {"line": lines[0].text, "line_ms": times[0]}
 
 

@@ -26,7 +26,7 @@ def limit_to_host_pace(claim: Claim, facts: Facts, least_ms: float) -> None:
     most_ms = max(most_ms, least_ms * 1.001)
     if claim.lost_ms > most_ms:
         claim.message += (
-            f" The host's own pace limits the gain; once it keeps up, this is worth {facts.time(claim.lost_ms)}."
+            f" The CPU's speed limits the gain. Once the CPU keeps up, this fix is worth {facts.time(claim.lost_ms)}."
         )
         claim.evidence["unlimited_ms"] = claim.lost_ms
         claim.lost_ms = most_ms
@@ -40,7 +40,7 @@ def yield_to_stalls(claims: Claims, facts: Facts, doubtful_ms: float, least_ms: 
         doubtful_ms -= doubted
         sure_ms = max(claim.lost_ms - doubted, least_ms)
         if any(sure_ms < stall_ms <= claim.lost_ms for stall_ms in stalls):
-            claim.message += f" The gain given is the least to expect, and it may reach {facts.time(claim.lost_ms)}."
+            claim.message += f" The gain shown is a minimum, and may reach {facts.time(claim.lost_ms)}."
             claim.evidence["at_most_ms"] = claim.lost_ms
             claim.lost_ms = sure_ms
 
@@ -56,7 +56,7 @@ def mention_overlaps(claims: Claims, facts: Facts) -> None:
     for rule, claim in claims:
         if others := shared.get(rule.id):
             listed = ", ".join(f"{code(id)} ({facts.time(min(ms, claim.lost_ms))})" for id, ms in others.items())
-            claim.message += f" Part of the gain is also won by {listed}."
+            claim.message += f" The gain overlaps with that of {listed}."
             claim.evidence["overlaps"] = ", ".join(others)
 
 

@@ -71,7 +71,9 @@ def _compiling_again(facts: Facts, pauses: Pauses) -> Claim | None:
         gain_ms = 0
         message += " That may be the end of warm-up. It makes the unprofiled step look slow, so raise `skip`."
     elif has_baseline and before.empty:
-        message += " The unprofiled steps had none, so how often it happens is not known, and no gain is put on it."
+        message += (
+            " The unprofiled steps did not recompile, so how often it happens is not known, and no gain is estimated."
+        )
     return Claim(
         title="torch.compile compiles again after warm-up",
         lost_ms=gain_ms,

@@ -91,9 +91,9 @@ class Facts:
     def profiler_caveat(self) -> str:
         """A sentence for a gain in idle time, with a space before it. Empty if the profiler added none."""
         if self.losses is None or self.losses.profiler_ms is None:
-            return " There is no unprofiled baseline, so some of the gain may be the profiler's own slowdown."
+            return " Part of the gain may be profiler overhead, which was not measured."
         if self.losses.profiler_ms > 0.01 * self.losses.unprofiled_ms:
-            return f" The gain leaves out the profiler's own {self.time(self.losses.profiler_ms)}."
+            return f" The gain leaves out profiler overhead of {self.time(self.losses.profiler_ms)}."
         return ""
 
 

@@ -17,7 +17,7 @@ MANY_SYNCS = 5  # In a step.
 # For each kind of synchronization: what it is, and its advice.
 _SYNCS = {
     "read": ("reading a value from the GPU (`.item()`, `if tensor`, `print`, a boolean mask)", advice.read_less),
-    "fetch": ("copying tensors to the host (`.cpu()`, `.numpy()`)", advice.fetch_results),
+    "fetch": ("copying tensors to the CPU (`.cpu()`, `.numpy()`)", advice.fetch_results),
     "send": (
         "blocking copies to the GPU (`.to(device)`, `torch.tensor(..., device=...)`)",
         advice.send_without_waiting,
@@ -43,7 +43,7 @@ def host_sync(facts: Facts) -> Claim | None:
     what, advise = _SYNCS[str(waits["waited"].groupby(kinds).sum().idxmax())]
     prose, snippet = split_fix(advise(facts.job))
     message = (
-        f"The host stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
+        f"The CPU stops for the GPU {facts.count(count, 'time')}, mostly for {what}, and waits {facts.time(waited)}."
     )
     evidence: Evidence = {"syncs": count, "waited_ms": waited}
     if line := waiting_line(facts):
@@ -53,10 +53,10 @@ def host_sync(facts: Facts) -> Claim | None:
         prose += ' `torch.cuda.set_sync_debug_mode("warn")` names the lines.'
     steps = facts.summary.steps.count
     if losses.sync_ms < 0.02 * losses.unprofiled_ms:
-        message += " That costs little now, but it keeps the host from running ahead, and rules out CUDA graphs."
+        message += " That costs little now, but it keeps the CPU from running ahead, and rules out CUDA graphs."
     else:
-        message += " The GPU then runs dry while the host catches up." + facts.profiler_caveat()
-    title, many = "The host waits for the GPU", bool(steps and count >= MANY_SYNCS * steps)
+        message += " The GPU then sits idle while the CPU catches up." + facts.profiler_caveat()
+    title, many = "The CPU waits for the GPU", bool(steps and count >= MANY_SYNCS * steps)
     fix = join_fix(prose, snippet)
     return Claim(title=title, lost_ms=losses.sync_ms, message=message, fix=fix, evidence=evidence, always_shown=many)
 

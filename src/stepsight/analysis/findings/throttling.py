@@ -53,10 +53,10 @@ def _on_one_gpu(facts: Facts, mark: Mark) -> Claim | None:
     clocks = {"mhz": mhz, "free_mhz": free_mhz}
     limits = {key: mark.number(key) for key in ("limit_w", "default_limit_w") if mark.number(key)}
     return Claim(
-        title="The GPU's clock is held down",
+        title="The GPU is throttled",
         lost_ms=compute_ms * share * (1 - mhz / free_mhz),
         message=f"In {len(held)} of {len(working)} readings the GPU runs at {mhz:.0f} MHz, where it could reach about "
-        f"{free_mhz:.0f}, because {_CAUSES[cause].format(**limits)}. Kernels whose pace the clock sets take "
+        f"{free_mhz:.0f}, because {_CAUSES[cause].format(**limits)}. Kernels whose speed depends on the clock take "
         f"{facts.time(compute_ms)}.",
         fix=advice.free_clock(cause, limits.get("default_limit_w")),
         evidence={"cause": cause, "held_pct": 100 * share, "compute_ms": compute_ms, **clocks, **limits},

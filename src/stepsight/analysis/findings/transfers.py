@@ -25,7 +25,7 @@ def pageable_copy(facts: Facts) -> Claim | None:
     if counted is None or losses is None or (copies := _bulk(counted, pageable=True)).empty:
         return None
     message, evidence = _describe(facts, copies, "the GPU through pageable memory")
-    message += " Such a copy is slow, and blocks the host until it is done."
+    message += " Such a copy is slow, and blocks the CPU until it is done."
     title = "Copies use pageable memory"
     if _uploaded_once(facts, counted, copies):
         title, message, fix = "A one-time upload uses pageable memory", message + _ONCE, _RECORD_LATER
@@ -74,7 +74,7 @@ def exposed_communication(facts: Facts) -> Claim | None:
         fix = (
             "In FSDP, wrap each block by itself and prefetch (`forward_prefetch=True`), communicate in bf16 "
             "(`MixedPrecision`, which changes numerics), and shard within a node only (`HYBRID_SHARD`). A larger "
-            "batch hides more."
+            "batch overlaps more of it with compute."
         )
     elif "SendRecv" in rows[0].name:
         fix = "Start the exchange early with `async_op=True` and wait only where it is needed, or send it in bf16."
@@ -82,10 +82,10 @@ def exposed_communication(facts: Facts) -> Claim | None:
         fix = (
             f"Reduce less often, with {_ACCUMULATE.get(facts.job.framework or '', '`no_sync()`')}, which makes the "
             "update's batch larger; halve the bytes with DDP's `bf16_compress_hook`, which rounds the gradients; or "
-            "raise the batch size, so that the backward pass hides more."
+            "raise the batch size, so that more of it overlaps with the backward pass."
         )
     evidence: Evidence = {"exposed_ms": breakdown.communication_ms, "kernel": rows[0].short_name}
-    title = "Communication is not hidden"
+    title = "Communication doesn't overlap with compute"
     return Claim(title=title, lost_ms=facts.losses.communication_ms, message=message, fix=fix, evidence=evidence)
 
 

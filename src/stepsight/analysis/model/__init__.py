@@ -65,17 +65,20 @@ def _add_tables(
         operator_pct=pct(work.loc[work["operator"] != NONE, "time"].sum(), work["time"].sum()),
     )
     if attribution.clock == "cpu":
-        notes.append("With no GPU, the operators' and layers' times are CPU times, with the profiler's overhead.")
+        notes.append("With no GPU, the operators' and layers' times are CPU times, and include profiler overhead.")
     elif (attribution.operator_pct or 0) < _MOSTLY_PCT:
         notes.append(
-            f"Only {attribution.operator_pct or 0:.0f}% of kernel time is in an operator. CUDA graphs and kernels that "
-            "are launched directly have none, and nor has work that the detail step lacked."
+            f"Only {attribution.operator_pct or 0:.0f}% of kernel time is in an operator. The rest is in CUDA graphs, "
+            "in kernels that were launched directly, or in work that did not run in the step whose operators were "
+            "recorded."
         )
     if len(summary.operators) == MOST_ROWS:
         notes.append(f"Only the {MOST_ROWS} longest operators are listed.")
     if not calls.layer_names:
         if markers.DETAIL in marks:
-            notes.append("No layer was seen. Those that a compiled function calls can't be, unlike a compiled module.")
+            notes.append(
+                "No layer was recorded. Layers inside a compiled function can't be seen: compile the module instead."
+            )
         return
     passes = work[in_passes(work)]
     summary.modules = layer_rows(passes, calls.layer_names, marks, rows)

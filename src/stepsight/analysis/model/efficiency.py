@@ -44,15 +44,17 @@ def compute_figures(summary: Summary, work: pd.DataFrame, peaks: Peaks, notes: l
     if figures.flops is None:
         notes.append(
             f"There is no MFU, since {100 * uncounted / matrix:.0f}% of the matrix work's time has no count of FLOPs. "
-            "That takes one of torch's own operators, recorded with its shapes (record_shapes=True). Triton's "
-            "products, custom kernels and CUDA graphs have none."
+            "FLOPs are counted only for torch's own operators, recorded with their shapes (record_shapes=True), and "
+            "not for Triton kernels, custom kernels or CUDA graphs."
         )
         return figures
     figures.recomputed_flops = round(work["recomputed"].sum())
     if not summary.gpu.devices:
         return figures
     if peaks.tflops is None:
-        notes.append("There is no MFU, since this GPU's peak is not known. Give its dense 16-bit one as peak_tflops.")
+        notes.append(
+            "There is no MFU, since this GPU's peak is not known. Set peak_tflops to its dense 16-bit TFLOP/s."
+        )
     elif span_ms := _span_ms(summary):
         peak_per_ms, gpu_ms, matrix_ms = peaks.tflops * 1e9, span_ms * len(summary.gpu.devices), matrix / 1e6
         figures.mfu_pct = pct(figures.flops - figures.recomputed_flops, peak_per_ms * gpu_ms)
@@ -71,7 +73,7 @@ def throughput_figures(summary: Summary, facts: dict[str, str], notes: list[str]
     if samples:
         figures.samples_per_s = round(samples * steps_per_s, 4)
     elif facts:
-        notes.append("The size of a batch was not found, so there are no samples a second. Give it as batch_size.")
+        notes.append("The batch size was not found, so samples/s is unknown. Set batch_size.")
     if tokens:
         figures.tokens_per_s = round(tokens * steps_per_s, 4)
     return figures

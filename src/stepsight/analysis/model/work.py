@@ -33,8 +33,8 @@ _AMOUNTS = ["time", "launches", "calls", "flops", "recomputed", "elements"]
 _ALIKE = 0.9  # Steps are alike if this share of their launches are.
 
 SCALED = (
-    "The steps differ in their shapes, so the passes' categories, operators, layers and FLOPs are those of the detail "
-    "step, scaled to the timed steps' kernel time."
+    "The steps differ in their shapes, so the passes' categories, operators, layers and FLOPs come from the one step "
+    "whose operators were recorded, scaled to the timed steps' kernel time."
 )
 
 

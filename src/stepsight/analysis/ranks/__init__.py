@@ -47,8 +47,8 @@ def _notes(summary: Summary, ranks: Ranks, alike: list[Rank], skew_ms: float) ->
     rows, notes = ranks.rows, []
     if ranks.missing:
         notes.append(
-            f"No window came from {name_ranks(ranks.missing)}: dead, stuck, not running stepsight, or not sharing "
-            "this out_dir. `stepsight summarize` merges windows that were left elsewhere."
+            f"No window came from {name_ranks(ranks.missing)}. A missing rank may be dead or stuck, or may not run "
+            "stepsight or share this out_dir. `stepsight summarize` merges windows that were left elsewhere."
         )
     if ranks.summed:
         notes.append(f"The figures outside the table of ranks are of all the processes in {summary.source.file}.")
@@ -59,18 +59,20 @@ def _notes(summary: Summary, ranks: Ranks, alike: list[Rank], skew_ms: float) ->
     cut_short = [row for row in rows if row.ended not in (None, rows[0].ended)]
     notes += [f"Rank {row.rank}: {row.ended}" for row in cut_short[:_MAX_ENDINGS]]
     if unlike := [row.rank for row in rows if row.tool != alike[0].tool]:
-        notes.append(f"Another profiler recorded {name_ranks(unlike)}, so the search for a straggler left that out.")
+        notes.append(
+            f"Another profiler recorded {name_ranks(unlike)}, which the search for a straggler therefore leaves out."
+        )
     if len(rows) == 1 and not ranks.missing and rows[0].rank == 0 and ranks.world_size:
         notes.append(f'This is rank 0 of {ranks.world_size}. To look for a straggler, record more: ranks="all".')
     elif untraced := [row.rank for row in rows if row.communication_ms is None]:
         notes.append(
-            f"No collective was traced on {name_ranks(untraced)}, so work and communication are unknown there: "
-            "nsys sees NCCL's and torch.profiler gloo's too. Only a rank that is late for the backward pass can then "
-            "be named."
+            f"No collective was traced on {name_ranks(untraced)}, so work and communication are unknown there: nsys "
+            "traces only NCCL, and torch.profiler also traces gloo. Only a rank that is late for the backward pass "
+            "can then be named."
         )
     if ranks.straggler is None and (found := suspect(alike)):
         notes.append(
-            f"Rank {found[0]} works {found[1]:.1f} ms a step longer than a typical rank, but these steps don't show "
+            f"Rank {found[0]} works {found[1]:.1f} ms longer per step than a typical rank, but these steps don't show "
             "that it holds the others back. Raise count to tell a straggler from noise."
         )
     if skew_ms > _NOTED_SKEW * (summary.window_ms or 0):

@@ -114,18 +114,22 @@ def _extra_work(found: Straggler) -> _ExtraWork:
 def _finding(summary: Summary, found: Straggler, extra: _ExtraWork, *, lost_ms: float, whole_ms: float) -> Finding:
     on_gpu, phase, extra_ms = extra
     rank, count = found.rank.rank, summary.steps.count or 1
-    what = "on its own work" if found.rank.work_ms is not None else "outside the phases that can hold a wait"
+    what = (
+        "on its own work"
+        if found.rank.work_ms is not None
+        else "outside the phases in which it may wait for other ranks"
+    )
     message = (
         f"Rank {rank} spends {_time(summary, found.work_ms * count)} {what}, and a "
         f"typical rank {as_ms(found.typical_ms)}, so the others wait for it."
     )
     if extra_ms:
         where = f"in `{clip(phase.replace('`', ' '), 80)}`" if phase else "outside the marked phases"
-        message += f" It takes {as_ms(extra_ms)} longer {where}, {'in its kernels' if on_gpu else 'on the host'}."
+        message += f" It takes {as_ms(extra_ms)} longer {where}, {'in its kernels' if on_gpu else 'on the CPU'}."
     if found.also:
         message += f" The gain needs {name_ranks(found.also)}, also slow, to be fixed too."
     if not summary.steps.baseline_ms:
-        message += " With no baseline, the profiler's own share of this is unknown."
+        message += " Part of this may be profiler overhead, which was not measured."
     evidence: Evidence = {
         "rank": rank,
         "work_ms": round(found.work_ms * count, 4),

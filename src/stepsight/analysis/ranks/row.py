@@ -20,7 +20,7 @@ from stepsight.summary.ranks import Rank, StepTimes
 
 MAX_STEPS = 200
 _MAX_PHASES = 16
-_ENDED_EARLY = "The recording ended before its window did, so it may have died or been stuck."
+_ENDED_EARLY = "The recording ended before its window did, so this rank may have died or been stuck."
 _ON_HOST = ("gloo:", "mpi:")  # torch's ranges around collectives that run on the host.
 _NO_PHASES = (*_ON_HOST, "nccl", "FSDP::", "FullyShardedDataParallel.")
 

@@ -44,9 +44,11 @@ def why_calls_are_hidden() -> str | None:
     import torch
 
     if not hasattr(getattr(torch, "compiler", None), "is_compiling") or _ATTRIBUTE not in vars(torch.nn.Module):
-        return f"torch {torch.__version__} has no way to follow them"
+        return f"torch {torch.__version__} has no hooks for recording layers"
     if _COMPILER in sys.modules and not _compiler_is_tested() and sys.modules[_COMPILER].utils.counters.get("stats"):
-        return f"the job uses torch.compile, and with torch {torch.__version__} they might make it compile again"
+        return (
+            f"the job uses torch.compile, and with torch {torch.__version__} recording layers might make it recompile"
+        )
     return None
 
 

@@ -27,7 +27,7 @@ class NvtxOperators:
     def start(self) -> str | None:
         """Start with operators switched off, or return the reason why it can't."""
         if not device.in_use():
-            return "under nsys they need a job that uses a GPU through torch"
+            return "under nsys, that needs a job that uses a GPU through torch"
         if torch_profiler_in_use():
             return "the job runs a torch profiler of its own"
         switch = OperatorSwitch(self.budget)

@@ -24,7 +24,9 @@ from stepsight.system.polling import wait_until
 
 VARIABLE = "TEARDOWN_CUPTI"
 TEARDOWN_TIMEOUT_S = 2
-LINGERS = "The baseline follows an earlier window, whose tracing stays attached and slows each launch."
+LINGERS = (
+    "The unprofiled time was measured after an earlier window, whose tracing stays attached and slows each launch."
+)
 _SAFE_WITH_GRAPHS = [12, 6]  # With an older CUDA, attaching again can crash even a job of one thread.
 _GRAPH_CALLS = (b'"cudaGraph', b'"cuGraph', b"StreamBeginCapture", b"StreamEndCapture")
 _MAX_NAMES = 5

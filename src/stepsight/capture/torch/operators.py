@@ -30,7 +30,10 @@ class OperatorSwitch:
         if not self._budget.has_room_for_a_step():
             return SPENT
         if not self._on_main_thread and not self._budget.has_room_for_all_operators():
-            return "they might not fit the window's budget, max_memory_gb, and only the main thread can be interrupted"
+            return (
+                "they might exceed the window's memory limit, max_memory_gb, and only the main thread can be "
+                "interrupted"
+            )
         return None
 
     def turn_on(self) -> None:

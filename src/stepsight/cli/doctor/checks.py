@@ -80,7 +80,9 @@ def _gpu() -> Check:
         why = "the driver lists none that this process may use"
     except pynvml.NVMLError as error:
         why = str(error)
-    remedy = "Install NVIDIA's driver, or start the container with --gpus all. Without a GPU, jobs get host times only."
+    remedy = (
+        "Install NVIDIA's driver, or start the container with --gpus all. Without a GPU, only CPU times are recorded."
+    )
     return Check("GPU", "warn", f"No NVIDIA GPU ({why}).", remedy)
 
 
@@ -169,10 +171,10 @@ def _trial_window(has_cuda: bool) -> Iterator[Check]:
 
 def dcgm_check(sampled: bool) -> Check:
     if not (holders := dcgm_holder.find_holders()):
-        return Check("DCGM", "ok", "None of its processes is visible. From a container, the host's are hidden.")
+        return Check("DCGM", "ok", "None of its processes is visible. A container can't see processes outside it.")
     if sampled:
         names = ", ".join(dict.fromkeys(holder.program for holder in holders))
-        return Check("DCGM", "ok", f"Running: {names}. It did not keep the trial window from the counters.")
+        return Check("DCGM", "ok", f"Running: {names}. The trial window could still read the counters.")
     found = f"{dcgm_holder.describe(holders)} Nsight can't share them."
     return Check("DCGM", "warn", found, dcgm_holder.remedy(holders))
 
@@ -181,12 +183,16 @@ def live_check() -> Check:
     support = nvml.gpm_support()
     lacking = ", ".join(name for name, has_gpm in support.items() if not has_gpm)
     if support and not lacking:
-        return Check("live counters", "ok", f"From NVML's GPM, on {', '.join(support)}.")
+        return Check("live counters", "ok", f"From NVML's performance metrics (GPM), on {', '.join(support)}.")
     if url := os.environ.get("STEPSIGHT_DCGM_URL"):
         return Check(
             "live counters", "ok", f"From the exporter at {shown(url)} (not tried; `stepsight dcgm read` does)."
         )
-    why = f"No source on {lacking}: NVML's GPM came with Hopper." if lacking else "No source, since there is no GPU."
+    why = (
+        f"No source on {lacking}: NVML's performance metrics (GPM) need a Hopper or later GPU."
+        if lacking
+        else "No source, since there is no GPU."
+    )
     remedy = "On a GPU without GPM, run dcgm-exporter and give its address as dcgm_url= or STEPSIGHT_DCGM_URL."
     return Check("live counters", "warn", why, remedy)
 

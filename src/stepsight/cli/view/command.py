@@ -24,7 +24,10 @@ def view(
     ],
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the link.")] = False,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The port here. Forward the browser's port 9001 to any other.")
+        int,
+        typer.Option(
+            min=1, max=65535, help="The port to serve on. If it is not 9001, forward the browser's 9001 to it."
+        ),
     ] = 9001,
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, metavar="SECONDS", help="How long to wait for Perfetto.")

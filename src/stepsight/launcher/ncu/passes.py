@@ -99,7 +99,7 @@ class NcuPasses:
         """Only the job's failure stops them. After ncu's, ranks on other machines still wait for the next run."""
         for number, (ncu_pass, selection) in enumerate(zip(self._passes, selections, strict=True), start=2):
             if self._ending != Ending(0):
-                self._summary.notes.append(f"Pass {number - 1} failed or was interrupted, so there was no other.")
+                self._summary.notes.append(f"Pass {number - 1} failed or was interrupted, so no later pass ran.")
                 return
             say(
                 f"pass {number} of {len(self._passes) + 1}: ncu {ncu_pass.purpose}, in {selection.launch_count} "
@@ -132,8 +132,8 @@ class NcuPasses:
         ncu = self._summary.ncu
         if ncu and (coverage := ncu.coverage_pct or 0) < 90 and "kernel" not in self._job.flags:
             self._summary.notes.append(
-                f"ncu's launches stand for only {coverage:.0f}% of kernel time. Raise --launch-count, or seed the job "
-                "so that every run launches the same kernels. Collectives are never measured."
+                f"The launches that ncu measured cover only {coverage:.0f}% of kernel time. Raise --launch-count, or "
+                "seed the job so that every run launches the same kernels. Collectives are never measured."
             )
 
     @contextmanager

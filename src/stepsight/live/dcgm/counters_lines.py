@@ -116,7 +116,7 @@ def _strict_cells(raw: str) -> list[str]:
 
 def _row_fault(raw: str, separator: str) -> str | None:
     if separator != ",":
-        return f"The cells are parted by {_SEPARATORS[separator]}. The exporter takes only commas."
+        return f"The cells are separated by {_SEPARATORS[separator]}. The exporter takes only commas."
     if not _STRICT_ROW.fullmatch(raw):
         return "A quote is out of place. It must enclose a whole cell, with no space before or after it."
     if len(cells := _strict_cells(raw)) != 3:

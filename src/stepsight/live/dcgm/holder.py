@@ -14,8 +14,8 @@ _REMEDIES = {
     _ENGINE: "Run `dcgmi profile --pause` before a capture, and `dcgmi profile --resume` after it.",
     _EXPORTER: (
         "An exporter that is a client of nv-hostengine is paused with `dcgmi profile --pause`, and resumed with "
-        "`dcgmi profile --resume`. One with its own engine, the default, is out of dcgmi's reach: stop its container "
-        "or service for the capture (`docker compose stop dcgm-exporter`), and start it again after."
+        "`dcgmi profile --resume`. One with its own engine, the default, can't be paused with dcgmi: stop its "
+        "container or service for the capture (`docker compose stop dcgm-exporter`), and start it again after."
     ),
 }
 

@@ -63,7 +63,7 @@ class Books:
         lap_s = self.ledger.booked_until - last.began
         line = self.line if not finished and lap_s >= _STANDING_S else None
         if line is not None:
-            notes.insert(0, f"Step {last.number} began {as_duration(lap_s)} ago, and the job stands at {line}.")
+            notes.insert(0, f"Step {last.number} began {as_duration(lap_s)} ago, and the job is now at {line}.")
         return Run(
             stage=self._stage,
             started=self._started,

@@ -79,7 +79,7 @@ class Causes:
         """On the routine waits that take the most time."""
         causes = sorted(self._causes.items(), key=lambda item: -item[1].times * item[1].usual_ms)
         return [
-            f"Routine, so not listed as stalls: {as_duration(cause.usual_ms / 1e3)} every {cycle} steps, {name}."
+            f"Regular pauses, not listed as stalls: {as_duration(cause.usual_ms / 1e3)} every {cycle} steps, {name}."
             for name, cause in causes
             if (cycle := cause.cycle(steps, on_gpu))
         ][:_MOST_NOTES]

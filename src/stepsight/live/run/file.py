@@ -19,7 +19,7 @@ class RunFile:
     def __init__(self, out_dir: Path) -> None:
         # To the microsecond, since jobs in containers can share a folder, a second and a process id.
         self._file = out_dir / f"run-{datetime.now():%Y%m%d-%H%M%S-%f}.json"
-        self.outcome = "It has not been saved: the disk doesn't answer."
+        self.outcome = "The run's figures have not been saved: the disk is not responding."
 
     def save(self, run: Run | None) -> None:
         if run is None:
@@ -29,9 +29,9 @@ class RunFile:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             unfinished.write_text(run.to_json(), encoding="utf-8")
             unfinished.replace(self._file)
-            self.outcome = f"The whole run is in {self._file}"
+            self.outcome = f"The run's figures are saved in {self._file}"
         except OSError as error:
-            self.outcome = f"It could not be saved in {self._file.parent}: {error.strerror}."
+            self.outcome = f"The run's figures could not be saved in {self._file.parent}: {error.strerror}."
             with suppress(OSError):
                 unfinished.unlink()
 

@@ -97,9 +97,9 @@ def creep(name: str, blocks: list[Block]) -> Trend | None:
 
 def describe(trend: Trend) -> str:
     subject, show = {
-        STEP_MS: ("The step time drifts up", as_ms),
-        CPU_MEMORY: ("The process's memory creeps up", as_size),
-        GPU_MEMORY: ("GPU memory creeps up", as_size),
+        STEP_MS: ("The step time is growing", as_ms),
+        CPU_MEMORY: ("CPU memory use is growing", as_size),
+        GPU_MEMORY: ("GPU memory use is growing", as_size),
     }[trend.name]
     return (
         f"{subject}: {show(trend.first)} around step {trend.first_step}, {show(trend.last)} around {trend.last_step}."

@@ -11,7 +11,7 @@ from stepsight.analysis.units import pct
 from stepsight.readers.operators import Operator
 from stepsight.summary.figures import Evidence
 
-BY_NAMES = "The capture has no operators for them, so this goes by the kernels' names"
+BY_NAMES = "The capture has no operators for these kernels, so this finding goes by their names"
 
 
 def waste_claim(

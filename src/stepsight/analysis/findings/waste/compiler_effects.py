@@ -26,11 +26,13 @@ _FORWARD_PASSES, _BACKWARD_PASSES = 5, 7
 def other_effects(facts: Facts, work: Workload) -> dict[str, pd.Series[float]]:
     """For each effect, in words, the time of the kernels that it changes. That is NaN for the others."""
     products = misaligned_rows(facts, work) & work.in_category("matmul")
-    effects = {"The compiler also pads misaligned products": on_fast_path(facts, work, products, ALIGNED_SPEEDUP)[0]}
+    effects = {
+        "The compiler also pads misaligned matrix products": on_fast_path(facts, work, products, ALIGNED_SPEEDUP)[0]
+    }
     if _compiles_to_channels_last(work):
         effects["The compiler also converts convolutions to `channels_last`"] = in_channels_last(facts, work)
     if _has_old_transformers(facts):
-        effect = "transformers before 5.18 gives compiled attention a mask, and so another kernel"
+        effect = "transformers before 5.18 gives compiled attention a mask, and so a different kernel"
         effects[effect] = _with_traced_masks(facts, work)
     return effects
 

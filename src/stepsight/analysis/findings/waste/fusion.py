@@ -40,13 +40,14 @@ def unfused_ops(facts: Facts) -> Claim | None:
     longest, operator = longest_in(work, rows)
     launches = work.rows["launches"]
     message = (
-        f"Elementwise operators, casts, norms and losses each make a pass over memory of their own: "
+        f"Elementwise operators, casts, norms and losses each make a separate pass over memory: "
         f"{facts.count(launches[rows].sum(), 'kernel')} take {time}. {longest} "
         f"Fused into {facts.count(launches[is_kept].sum(), 'kernel')}, they need about {facts.time(fused_ms.sum())}."
     )
     if not operator:
         message += (
-            f" {BY_NAMES}. A chain is taken to need its longest kernel's time, and a quarter of its own at least."
+            f" {BY_NAMES}. The estimate assumes that a fused chain takes as long as its longest kernel, and at least "
+            "a quarter of its time now."
         )
     after = fused_ms
     if not work.kernel_matches(_COMPILED_KERNEL).any():
@@ -54,7 +55,7 @@ def unfused_ops(facts: Facts) -> Claim | None:
             best = after.fillna(changed_ms).mask(changed_ms < after, changed_ms)
             won_ms = after.fillna(work.ms).sum() - best.fillna(work.ms).sum()
             if abs(won_ms) > _WORTH_A_MENTION * work.ms.sum():
-                message += f" {effect}, which {'wins' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
+                message += f" {effect}, which {'saves' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
             after = best
     return waste_claim(
         facts,

@@ -54,7 +54,9 @@ def _claim(facts: Facts, *, is_mostly_tf32: bool) -> Claim | None:
     after = after_fp32.fillna(after_tf32).fillna(work.ms.where(_halved(work, fp32 | tf32)) / 2)
     if has_bf16(facts.summary.gpu) and (norms := work.kernel_matches(CUDNN_BATCH_NORM)).any():
         after = after.mask(norms, work.ms * _BF16_BATCH_NORM_SLOWDOWN)
-        message += " In NCHW, batch norm is slower in bf16, which takes from the gain until that is changed too."
+        message += (
+            " In NCHW, batch norm is slower in bf16, which lowers the gain until you switch to `channels_last` too."
+        )
     fix = advice.mixed_precision(facts.job, has_bf16=has_bf16(facts.summary.gpu), uses_tf32=is_mostly_tf32)
     saving = Saving.of(work, after)
     return waste_claim(facts, work, saving, title=title, message=message, fix=fix, evidence=evidence | operator)

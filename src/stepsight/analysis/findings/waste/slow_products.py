@@ -56,6 +56,6 @@ def on_fast_path(facts: Facts, work: Workload, rows: pd.Series[bool], speedup: f
     reckoned = matrix_ms(work, facts.summary.compute).where(rows)
     after = reckoned.fillna(work.ms / speedup).clip(upper=work.ms).where(rows)
     if work.ms[reckoned.notna()].sum() > work.ms[rows].sum() / 2:
-        return after, f"By their FLOPs and bytes they need {facts.time(after.sum())}."
+        return after, f"Going by their FLOPs and bytes, they need only {facts.time(after.sum())}."
     why = BY_NAMES if facts.summary.compute.peak_tflops else "Their FLOPs or this GPU's peak are not known"
     return after, f"{why}, and the gain assumes that they become {speedup:g} times as fast."
