@@ -148,6 +148,7 @@ def test_the_ranks_card_concludes_and_shows_a_straggler_from_far_down(panel, man
         card = root.locator(".ranks")
         assert "Rank 57 is the straggler" in words(card)
         assert "It works 90.00 ms per step, and a typical rank 60.00 ms." in words(card)
+        assert "A typical rank spends 31.00 ms per step, 34.1% of its time, communicating or waiting." in words(card)
         assert "The rest of the page describes rank 0." in words(card)
         assert "The figures describe rank 0." in words(root.locator("header"))
         assert words(card.locator("tbody tr:visible").first).startswith("rank 57 (straggler) 91.00 ms 90.00 ms")

@@ -62,9 +62,9 @@ def conclusion(ranks: Ranks, per: str) -> str:
 
 def communication_cost(rows: list[Rank], per: str) -> str:
     """What communication costs a typical rank. Empty where none was traced."""
-    known = [(row.exposed_communication_ms, row.step_ms) for row in rows if row.exposed_communication_ms]
-    if len(known) * 2 < len(rows) or not known:
+    ordered = sorted(rows, key=lambda row: row.exposed_communication_ms or 0)
+    typical = ordered[len(ordered) // 2] if ordered else None
+    if not (typical and typical.exposed_communication_ms and typical.step_ms):
         return ""
-    exposed_ms, step_ms = sorted(known, key=lambda pair: pair[0])[len(known) // 2]
-    share = f", or {as_pct(100 * exposed_ms / step_ms)} of its time" if step_ms else ""
-    return f"A typical rank only communicates or waits for {as_ms(exposed_ms)}{per}{share}."
+    time, share = typical.exposed_communication_ms, typical.exposed_communication_ms / typical.step_ms
+    return f"A typical rank spends {as_ms(time)}{per}, {as_pct(100 * share)} of its time, communicating or waiting."
