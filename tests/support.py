@@ -161,6 +161,7 @@ class OfflineRun:
         self.history = [_row(record.history.item) for record in records if record.HasField("history")]
         self.artifacts = [record.artifact for record in records if record.HasField("artifact")]
         self.metrics = [record.metric for record in records if record.HasField("metric")]
+        self.alerts = [record.alert for record in records if record.HasField("alert")]
 
     def rows(self, key):
         return [row for row in self.history if key in row]

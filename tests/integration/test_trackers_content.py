@@ -94,7 +94,7 @@ def test_all_three_get_the_findings_the_report_and_the_charts(experiment):
     assert [page.read_text() == summary.to_html() for page in pages] == [True] * 3
 
     charts = wandb_charts()
-    names = ("gains", "time", "categories", "phases_host", "phases_gpu", "kernels")
+    names = ("gains", "time", "phases_host", "phases_gpu")
     assert set(charts) == {f"stepsight/charts/{name}" for name in names}
     assert {chart["panel_config"]["panelDefId"] for chart in charts.values()} == {"wandb/bar/v0"}
     parts = [
@@ -127,8 +127,6 @@ def test_all_three_get_the_models_figures_and_tables(experiment):
     assert [line[0] for line in cells(board.shown("stepsight/modules"))[1:]] == [name for name, *_ in layers]
     assert cells(board.shown("stepsight/operators"))[2][0] == "aten::_softmax"
 
-    bars = wandb.table(row, "stepsight/charts/categories_table")
-    assert bars == [{"name": "matmul", "ms": 6}, {"name": "attention", "ms": 2}]
     assert mlflow.metrics[key := "stepsight/categories/matmul_ms"] == board.series(key)[0][1] == 6
 
 
@@ -177,12 +175,25 @@ def test_a_later_window_replaces_a_finding_that_is_gone(experiment, fp32):
         assert (before, after) == (pytest.approx(fp32.per_step(fp32.findings[0].lost_ms)), (20, 0))
     assert (logged.tags["stepsight/top_finding"], logged.tags["stepsight/top_fix"]) == ("none", "")
     assert (shown["stepsight/top_finding"], shown["stepsight/top_gain_ms"]) == ("none", 0)
-    assert not shown.get("stepsight/top_fix")
-    assert logged.table("stepsight/findings.json") == wandb.table(wandb.history[-1], "stepsight/findings") == []
+    assert "stepsight/top_fix" not in shown
+    for table in (logged.table("stepsight/findings.json"), wandb.table(wandb.history[-1], "stepsight/findings")):
+        assert [line["id"] for line in table] == ["none"]
+    assert [bar["ms"] for bar in wandb.table(wandb.history[-1], "stepsight/charts/gains_table")] == [0]
+    assert "Nothing worth fixing" in Board("board").shown("stepsight/findings")
 
     unknown = replace(healthy, findings=None, steps=replace(fp32.steps, first=30))
     mlflow.send(unknown, saved(unknown, "third"))
     assert math.isnan(experiment.runs()[0].metrics["stepsight/top_gain_ms"])
+
+
+def test_a_first_window_with_no_findings_logs_no_table_of_them(experiment, fp32):
+    healthy = replace(fp32, findings=[])
+    files = saved(healthy)
+    MlflowTracker(Context(), experiment.uri, experiment.new_run()).send(healthy, files)
+    TensorBoardTracker(Context(), "board").send(healthy, files)
+    assert not list(experiment.runs()[0].files.rglob("findings.json"))
+    with pytest.raises(KeyError):
+        Board("board").shown("stepsight/findings")
 
 
 def test_no_gain_is_claimed_where_the_gpu_was_not_recorded(fp32):
@@ -206,12 +217,14 @@ def test_the_users_names_stay_text(experiment, fp32):
     name = "a|b <img src=x> [c](//d) *e* `f` ../g,é"
     kernel = replace(fp32.kernel_rows[0], name=name, short_name=name)
     phases = dict.fromkeys((name, name.replace("|", "/"), "long" * 200), fp32.phases["forward"])
-    saved(replace(fp32, kernel_rows=[kernel], phases=phases, notes=[f"x\n# {name}"]))
+    finding = replace(fp32.findings[0], title=name, fix=name)
+    saved(replace(fp32, findings=[finding], kernel_rows=[kernel], phases=phases, notes=[f"x\n# {name}"]))
     wandb, mlflow, board = to_all(experiment, "window")
     assert wandb.table(wandb.history[0], "stepsight/kernels")[0]["name"] == name
     assert mlflow.table("stepsight/kernels.json")[0]["name"] == name
     assert len([key for key in mlflow.metrics if key.endswith("_host_ms") and "outside_any" not in key]) == 3
     assert cells(board.shown("stepsight/kernels"))[1][0] == name
+    assert "<img" not in (wandb.files / wandb.history[0]["stepsight/at_a_glance.path"]).read_text()
     assert not re.search("<(img|a|em|h1)", board.shown("stepsight/report"))
 
 

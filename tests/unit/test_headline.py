@@ -45,7 +45,7 @@ def test_each_report_says_which_figures_it_shows(baseline_ms, which, expected):
     assert ("busy only" not in verdict(summary)) == (which == "unprofiled")
     logged, keys = scalars(summary, "s"), ("step_ms", "gpu_busy_pct", "copy_overhead_pct")
     assert tuple(logged[f"s/{key}"] for key in keys) == expected
-    assert tuple(logged[f"s/profiled_{key}"] for key in keys) == (20, 45, 5)
+    assert tuple(logged[f"s/profiled/{key}"] for key in keys) == (20, 45, 5)
     assert logged["s/is_unprofiled"] == (which == "unprofiled")
 
 

@@ -34,7 +34,9 @@ class Options:
         launch_count: Under ncu, the number of kernel launches to measure.
         kernel: Under ncu, a regular expression to find in the demangled names of the kernels to measure.
         slow_factor: Record a window when steps become this many times slower than their recent median.
-        cooldown_s: The minimum seconds between two windows that slow_factor opens.
+        alert_after_s: Send a W&B alert when the run has stalled, or has been slow, for this many seconds.
+            Slow is `slow_factor` times the usual step, or else 1.5 times. MLflow and TensorBoard get the alert's text.
+        cooldown_s: The minimum seconds between two windows that slow_factor opens, and between two alerts of a kind.
         max_disk_gb: The cap on raw captures, past which the oldest are removed. None keeps them all.
         max_memory_gb: The most memory that a torch.profiler window may add to the job. Past it the window is cut, which
             also holds a training job's stall to about 5 s for each GB. None lifts the limit.
@@ -60,6 +62,7 @@ class Options:
     launch_count: Annotated[int | None, checks.whole_number(1)] = None
     kernel: Annotated[str | None, checks.regex] = None
     slow_factor: Annotated[float | None, checks.over(1)] = None
+    alert_after_s: Annotated[float | None, checks.at_least(1)] = None
     cooldown_s: Annotated[float, checks.at_least(0)] = 600
     max_disk_gb: Annotated[float | None, checks.at_least(0)] = 5
     max_memory_gb: Annotated[float | None, checks.over(0)] = 1

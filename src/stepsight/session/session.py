@@ -14,6 +14,8 @@ from stepsight.capture.external import FORKED_UNDER_NSYS
 from stepsight.capture.torch import cupti
 from stepsight.config.launch import Launch
 from stepsight.config.settings import DEFAULT_OUT_DIR, Settings
+from stepsight.live.alerts import Alerts
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.monitor import Monitor
 from stepsight.report.run import closing_text
 from stepsight.report.summary import Summary
@@ -169,6 +171,12 @@ class Session:
         say(f"{closing_text(run)}\n  {where_saved}")
         self.trackers.log_run(run)
 
+    def new_alerts(self) -> Alerts | None:
+        """For one run, if the user has asked for them."""
+        if (after_s := self.settings.alert_after_s) is None:
+            return None
+        return Alerts(self.settings, after_s, send=self._alert, is_analysing=lambda: bool(self.results.pending))
+
     def release_sigterm_if_idle(self) -> None:
         if self.window is None and not self.results.pending:
             self.sigterm.set_wanted(False)
@@ -185,6 +193,16 @@ class Session:
     def mention_unfinished_analysis(self) -> None:
         if self.results.pending:
             say(f"the analysis is still running, and will leave its summary under {self.out_dir}.")
+
+    def _alert(self, alert: Alert) -> None:
+        """In training, the thread that watches the job calls this, since the job's own may hang."""
+        with self.warner.attempt("send an alert"):
+            if self._serves:
+                self.trackers.find_for_alerts()
+            if self._server_run and self.trackers.wants_own_run():
+                self._server_run.log_alert(alert)
+            self.trackers.log_alert(alert, self._driver.position()[1])
+            say(f"{alert.title}. {alert.text}")
 
     def _publish(self, summary: Summary, folder: Path) -> None:
         if not self.launch.launcher_reports:

@@ -373,7 +373,7 @@ class StepDriver:
             if self._rank or is_trial:  # A trial's time is mostly the profiler's.
                 self.run_clock.stand_down()
             else:
-                self.run_clock.start(session.out_dir, session.warner)
+                self.run_clock.start(session.out_dir, session.warner, session.new_alerts())
         session.live.start(self._rank, has_steps=True)
         # The launcher's nsys records only in windows, but another rank may have opened one.
         only_in_windows = session.launch.nsys is not None and ranks.world_size == 1

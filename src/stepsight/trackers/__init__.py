@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from stepsight.config.launch import Launch
 from stepsight.config.trackers import BUILT_IN_TRACKERS
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.run import Run
@@ -34,11 +35,12 @@ class Tracker(Protocol):
 class Trackers:
     """All of one job's trackers: those that the user named, or else those that the job uses.
 
-    It belongs to the thread that runs the windows. `wait` and `flush` may also come from one that ends the job.
+    It belongs to the thread that runs the windows. `wait` and `flush` may also come from one that ends the job, and
+    `log_alert` from any.
 
     Attributes:
         in_server: Set by the caller while the profiled calls come from an event loop or a worker thread.
-        has_live: Whether any tracker has been given a live reading, or the account of a run.
+        has_live: Whether any tracker has been given a live reading, an alert, or the account of a run.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Trackers:
         self._plain: dict[int, BaseTracker] = {}  # For the objects that no finder recognizes.
         self._handed_over: list[BaseTracker] = []
         self._with_live: list[BaseTracker] = []  # Those that got this run's latest readings.
+        self._for_alerts: list[BaseTracker] = []  # Found ahead of time, since a job that hangs can't look for them.
 
     def find(self, for_window: bool = True) -> list[BaseTracker]:
         """Each search starts anew, since runs come and go. Without `for_window` it is for live readings."""
@@ -92,7 +95,7 @@ class Trackers:
         """Returns at once. `before_finish` is as for `before_run_finishes`."""
         if not readings:
             return
-        self._with_live = self.find(for_window=False)
+        self._with_live = self._for_alerts = self.find(for_window=False)
         for tracker in self._with_live:
             self.has_live = True
             tracker.before_run_finishes(before_finish)
@@ -109,12 +112,26 @@ class Trackers:
 
     def expect_run(self, before_finish: Callable[[], None]) -> None:
         """Call as a loop begins. If the job finishes a tracker's run first, `before_finish` can still `log_run`."""
+        self.find_for_alerts()
+        for tracker in self._for_alerts:
+            with self._warner.attempt("find a tracker"):
+                tracker.before_run_finishes(before_finish)
+
+    def find_for_alerts(self) -> None:
+        """Note where `log_alert` will send. Each delivery of live readings does so too."""
+        found: list[BaseTracker] = []
         for wanted in self._wanted():
             with self._warner.attempt("find a tracker"):
                 # The job may yet start its W&B run, so it is too early to warn that it has none.
                 is_wandb = isinstance(wanted, str) and wanted == "wandb"
-                for tracker in self._finders[wanted].active(False) if is_wandb else self._find_one(wanted, False):
-                    tracker.before_run_finishes(before_finish)
+                found += self._finders[wanted].active(False) if is_wandb else self._find_one(wanted, False)
+        self._for_alerts = list(dict.fromkeys(found))
+
+    def log_alert(self, alert: Alert, step: int) -> None:
+        """Returns at once. `step` is on the tracker's axis."""
+        for tracker in self._for_alerts:
+            self.has_live = True
+            tracker.log_alert(alert, step)
 
     def log_run(self, run: Run) -> None:
         """Returns at once. It also goes where the last readings went, which can be a run that has just ended."""

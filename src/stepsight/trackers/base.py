@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from stepsight.errors import StepsightError, describe
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.retention import hold_for_upload, releasing
@@ -157,6 +158,9 @@ class BaseTracker:
     def send_run(self, run: Run) -> None:
         """The account of a whole run, at its end. By default it is dropped."""
 
+    def send_alert(self, alert: Alert, step: int) -> None:
+        """The run has stalled or turned slow, at `step` on the tracker's axis. By default it is dropped."""
+
     def retry_command(self, window: Path) -> str | None:
         """The command that logs a window's folder here later, if there is one."""
         return None
@@ -191,6 +195,10 @@ class BaseTracker:
     def log_run(self, run: Run) -> None:
         self._run_is_unsent = True
         self.queue.submit(partial(self._send_run, run), self.context.warner, f"log the whole run to {self}")
+
+    def log_alert(self, alert: Alert, step: int) -> None:
+        """Any thread may call this."""
+        self.queue.submit(partial(self._send_alert, alert, step), self.context.warner, f"send an alert to {self}")
 
     def wait(self) -> None:
         """Wait a limited time for what is still being sent, and warn of what is left."""
@@ -246,6 +254,13 @@ class BaseTracker:
             self._run_is_unsent = False
         except Exception as error:
             self._note_failure(error)
+
+    def _send_alert(self, alert: Alert, step: int) -> None:
+        try:
+            self.send_alert(alert, step)
+        except Exception as error:
+            self.log_traceback(f"send an alert to {self}", error)
+            self.context.warner.warn(f"could not send an alert to {self} ({self.describe(error)}).", f"{self}, alert")
 
     def _note_failure(self, error: Exception) -> None:
         self._cause = self.describe(error)

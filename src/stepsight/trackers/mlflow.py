@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.errors import SettingsError, StepsightError, describe
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.formats import clip
@@ -153,7 +154,8 @@ class MlflowTracker(BaseTracker):
         window = files[0].parent.name
         for file in files:
             self.client.log_artifact(run_id, str(file), f"{prefix}/{window}")
-        self._send_tables(run_id, tables(summary), window)
+        had_findings = f'"{prefix}/findings.json"' in earlier.tags.get(_TABLES_TAG, "")
+        self._send_tables(run_id, tables(summary, had_findings=had_findings), window)
         if self._is_own:
             self._finish(run_id)
 
@@ -167,8 +169,12 @@ class MlflowTracker(BaseTracker):
         run_id = self._open()
         figures = run_scalars(run, self.context.prefix)
         self.client.log_batch(run_id, metrics=_metrics(figures, run.global_step, time.time()))
-        if made := run_tables(run):
-            self._send_tables(run_id, made)
+        self._send_tables(run_id, run_tables(run))
+
+    def send_alert(self, alert: Alert, step: int) -> None:
+        self.client.set_tag(
+            self._open(), f"{self.context.prefix}/alert", clip(f"{alert.title}. {alert.text}", _MAX_TAG)
+        )
 
     def retry_command(self, window: Path) -> str:
         uri = "..." if self._holds_secret else shlex.quote(self._uri)
@@ -226,6 +232,8 @@ class MlflowTracker(BaseTracker):
         `log_table` would append to a window that is logged again, and list every window in a tag of limited size,
         which the user's tables need too. So the files are written in its format, and only the latest are listed.
         """
+        if not made:
+            return
         with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch:
             for name, table in made.items():
                 for file in {Path(scratch, f"{name}.json"), Path(scratch, window, f"{name}.json")}:

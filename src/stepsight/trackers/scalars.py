@@ -38,7 +38,7 @@ def scalars(summary: Summary, prefix: str) -> dict[str, float]:
         "samples_per_s": summary.throughput.samples_per_s,
         "tokens_per_s": summary.throughput.tokens_per_s,
         "memory_peak_gb": None if summary.memory.peak_bytes is None else summary.memory.peak_bytes / 1e9,
-        **{f"profiled_{name}": value for name, value in profiled_figures(summary)._asdict().items()},
+        **{f"profiled/{name}": value for name, value in profiled_figures(summary)._asdict().items()},
         "is_unprofiled": int(is_unprofiled(summary)),
         "baseline_step_ms": steps.baseline_ms,
         "profiler_slowdown_pct": steps.slowdown_pct,
@@ -74,7 +74,7 @@ def finding_figures(summary: Summary) -> dict[str, float | None]:
 
 
 def words(summary: Summary, prefix: str) -> dict[str, str | None]:
-    """The text values. Every key is always there, so that a window replaces all that an earlier one said."""
+    """The text values. One that this window lacks is None, so that a tracker can remove an earlier window's."""
     texts = {"verdict": verdict(summary), "top_finding": None, "top_fix": None}
     if top := _top(summary):
         texts.update(top_finding=top.id, top_fix=top.fix)

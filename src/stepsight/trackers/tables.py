@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepsight.report import counters, findings
 from stepsight.report.html import render_html
-from stepsight.report.view import KINDS, TENSOR_CORE_WORDS
+from stepsight.report.view import KINDS, TENSOR_CORE_WORDS, verdict
 from stepsight.summary import PAGE_FILE, Summary
 from stepsight.summary.formats import OUTSIDE_PHASES, as_shapes, clip, per_unit
 from stepsight.summary.headline import breakdown_with_overhead
@@ -16,7 +16,7 @@ from stepsight.summary.ranks import Ranks
 
 MAX_ROWS = 1000
 _MOST_BARS = 12
-_MAX_LABEL = 60
+_MAX_LABEL = 80
 _RANK_COLUMNS = ("step_ms", "work_ms", "communication_ms", "exposed_communication_ms", "gpu_busy_pct")
 _ROOFLINE_COLUMNS = ("tflops", "gb_per_s", "bound", "peak_pct")
 _NCU_COLUMNS = (
@@ -46,26 +46,28 @@ class Chart(NamedTuple):
     bars: list[tuple[str, float]]  # Labels, and milliseconds.
 
 
-def tables(summary: Summary, most: int = MAX_ROWS) -> dict[str, Table]:
-    """The table of findings is there even when empty, so that it replaces an earlier window's.
+def tables(summary: Summary, most: int = MAX_ROWS, *, had_findings: bool = False) -> dict[str, Table]:
+    """None is empty. Those of operators, modules and kernels keep their `most` longest rows.
 
-    Those of operators, modules and kernels keep their `most` longest rows.
+    With `had_findings`, a window that has none says so in one row, which replaces an earlier window's findings.
     """
     found = {}
-    if summary.findings is not None:
+    if summary.findings or had_findings:
         found["findings"] = _findings(summary)
     if summary.operators:
-        found["operators"] = _operators(summary, most)
+        found["operators"] = _without_empty_columns(_operators(summary, most))
     if summary.modules:
-        found["modules"] = _modules(summary, most)
+        found["modules"] = _without_empty_columns(_modules(summary, most))
     if summary.kernel_rows:
-        found["kernels"] = _kernels(summary, most)
+        found["kernels"] = _without_empty_columns(_kernels(summary, most))
     if summary.ranks is not None:
         found["ranks"] = _ranks(summary.ranks)
     return found
 
 
 def charts(summary: Summary) -> dict[str, Chart]:
+    """Those that have bars."""
+
     def chart(title: str, totals: list[tuple[str, float | None]]) -> Chart:
         bars = [(clip(label, _MAX_LABEL), summary.per_step(total) or 0.0) for label, total in totals if total]
         return Chart(f"{title} (ms{per_unit(summary)})", bars[:_MOST_BARS])
@@ -77,24 +79,25 @@ def charts(summary: Summary) -> dict[str, Chart]:
         return sorted(totals, key=lambda each: -(each[1] or 0))
 
     # Bars with one label would be stacked, so those that can repeat are numbered.
-    gains = [(f"{at}. {each.id}", each.lost_ms) for at, each in enumerate(summary.findings or (), 1)]
-    kernels = [(f"{at:02}. {each.short_name}", each.ms) for at, each in enumerate(summary.kernel_rows[:_MOST_BARS], 1)]
+    gains = [(f"{at}. {findings.title(each)}", each.lost_ms) for at, each in enumerate(summary.findings or (), 1)]
     parts = [(KINDS[kind], time) for kind, time in breakdown_with_overhead(summary).items()]
     categories = sorted(((name, each.ms) for name, each in summary.categories.items()), key=lambda bar: -bar[1])
     work = [(f"rank {row.rank}", row.work_ms) for row in summary.ranks.rows if row.work_ms] if summary.ranks else []
     work.sort(key=lambda bar: -bar[1])
     found = {
-        "gains": chart("What a fix could win back" if gains else "Nothing worth fixing was found", [*gains]),
+        "gains": chart("What a fix could win back", [*gains]),
         "time": chart("Where the GPU's time goes", [*parts]),
         "categories": chart("Kernel time by category", [*categories]),
-        "phases_host": chart("Phases on the host, as profiled", longest_phases("host_ms")),
+        "phases_host": chart("Phases on the CPU, as profiled", longest_phases("host_ms")),
         "phases_gpu": chart("Phases on the GPU", longest_phases("gpu_ms")),
-        "kernels": chart("Longest kernels", kernels),
         "ranks": Chart(f"Each rank's own work (ms{per_unit(summary)})", work[:_MOST_BARS]),
     }
-    return {
-        name: each for name, each in found.items() if each.bars or (name == "gains" and summary.findings is not None)
-    }
+    return {name: each for name, each in found.items() if each.bars}
+
+
+def no_gains(summary: Summary) -> Chart:
+    """To replace an earlier window's chart of gains, where this window has none."""
+    return Chart(f"What a fix could win back (ms{per_unit(summary)})", [("No gain was found in the latest window", 0)])
 
 
 def page(summary: Summary, files: list[Path]) -> str:
@@ -103,15 +106,22 @@ def page(summary: Summary, files: list[Path]) -> str:
     return render_html(summary, standalone=True) if saved is None else saved.read_text("utf-8")
 
 
+def _without_empty_columns(table: Table) -> Table:
+    kept = [at for at in range(len(table.columns)) if any(row[at] is not None for row in table.data)]
+    return Table([table.columns[at] for at in kept], [[row[at] for at in kept] for row in table.data])
+
+
 def _per(summary: Summary) -> str:
     return f"_per_{summary.unit}" if summary.unit else ""
 
 
 def _findings(summary: Summary) -> Table:
-    data = []
+    data: list[list[Any]] = []
     for each in summary.findings or ():
         gain_ms = summary.per_step(each.lost_ms or None)
         data.append([each.id, findings.title(each), gain_ms, each.lost_pct or None, each.message, each.fix])
+    if not data:
+        data.append(["none", "No findings in the latest window", None, None, verdict(summary), None])
     return Table(["id", "finding", f"gain_ms{_per(summary)}", "gain_pct", "message", "fix"], data)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import datetime
 
 from stepsight.live.run import trends
@@ -22,12 +23,14 @@ class Books:
         ledger: Takes the job's events.
         on_gpu: Whether the job has started CUDA.
         line: Where the job was last seen, if that was in a long lap.
+        on_lap: Gets each finished lap too.
     """
 
     def __init__(self, began: float, stage: str | None) -> None:
         self.ledger = Ledger(began, self._add_lap)
         self.on_gpu = False
         self.line: str | None = None
+        self.on_lap: Callable[[Lap], None] | None = None
         self._began, self._stage = began, stage
         self._started = datetime.now().astimezone().isoformat(timespec="seconds")
         self._seconds: defaultdict[str, float] = defaultdict(float)  # Of the finished laps, by use.
@@ -94,6 +97,8 @@ class Books:
             step_s = seconds[STEPS] + seconds[DATA] + (seconds[BETWEEN] if self.on_gpu else 0)
             self._step_ms.add(lap.number, step_s * 1e3)
         self._stalls.add(lap, self.on_gpu)
+        if self.on_lap is not None:
+            self.on_lap(lap)
 
     def _parts(self, warm_up_s: float) -> Parts:
         parts = defaultdict(float, {STEPS: -warm_up_s, "other": warm_up_s})

@@ -13,6 +13,7 @@ from time import perf_counter
 
 from stepsight.capture import device
 from stepsight.capture.line_names import Caller, find_caller, job_line
+from stepsight.live.alerts import Alerts
 from stepsight.live.run.annotations import listeners
 from stepsight.live.run.books import Books
 from stepsight.live.run.collector import collector_callback
@@ -56,18 +57,20 @@ class RunClock:
         self._threads: list[threading.Thread] = []
         self._file: RunFile | None = None
         self._final: Run | None = None
+        self._alerts: Alerts | None = None
 
     @property
     def where_saved(self) -> str:
         """A sentence, for after `stop`."""
         return self._file.outcome if self._file else ""
 
-    def start(self, out_dir: Path, warner: Warner) -> None:
+    def start(self, out_dir: Path, warner: Warner, alerts: Alerts | None = None) -> None:
         """Call from the thread that runs the steps, as the first begins."""
         if self._stopped.is_set():
             self._events.clear()
             self._books, self._stopped, self._final = Books(perf_counter(), self._stage), threading.Event(), None
-        self._file = RunFile(out_dir)
+        self._file, self._alerts = RunFile(out_dir), alerts
+        self._books.on_lap = alerts.add_lap if alerts else None
         thread = listeners[self.note] = threading.get_ident()
         gc.callbacks.append(self._on_collection)
         self._start_thread("stepsight-run", partial(self._watch, thread, find_caller(sys._getframe())), warner)
@@ -124,6 +127,8 @@ class RunClock:
         while not stopped.wait(LOOK_S):
             with self._lock:
                 self._look(thread, caller)
+            if self._alerts:
+                self._alerts.send_due()
 
     def _look(self, thread: int, caller: Caller) -> None:
         with innermost_frames() as frames:
@@ -135,6 +140,8 @@ class RunClock:
         if use == CHECKPOINT:
             self._on_saving()
         books.ledger.add_look(now, use, books.line)
+        if self._alerts:
+            self._alerts.add_look(now, books.ledger, books.line)
 
     def _keep_file(self, file: RunFile, stopped: threading.Event) -> None:
         """Often at first, so that a short run has enough readings of memory."""

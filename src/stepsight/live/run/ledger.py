@@ -79,7 +79,7 @@ class Ledger:
         """Book the time until `now`. Gives its use, and its seconds without the collector's."""
         if self._collecting_since is not None:
             self._count_collection(now)
-        use, seconds = self._use(), now - self.booked_until - self._collected
+        use, seconds = self.current_use(), now - self.booked_until - self._collected
         if seconds < 0:  # A collection came between an event's time and its being noted.
             seconds = 0.0
         self.booked_until += seconds + self._collected
@@ -89,7 +89,7 @@ class Ledger:
             self._collected = 0.0
         return use, seconds
 
-    def _use(self) -> str:
+    def current_use(self) -> str:
         if self._seen is not None and self._seen != DATA:
             return self._seen
         if self._saving:

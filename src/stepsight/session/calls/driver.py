@@ -69,6 +69,7 @@ class CallDriver:
         with self._warner.attempt("mark calls"):
             self.calls.nvtx = ranges.attached_domain()
         self._session = Session(settings, self, summaries=summaries, warner=self._warner, server_run=server_run)
+        self._alerts = self._session.new_alerts()
         self._settings, self._server_run, self._on_start, self._pid = settings, server_run, on_start, os.getpid()
 
         # None only wakes the thread. A SimpleQueue is safe in a signal handler.
@@ -276,6 +277,9 @@ class CallDriver:
             handler, seconds = self.calls.durations.popleft()
             self._durations.append((handler, seconds))
             self._session.triggers.add_step_time(f"calls of {handler}", seconds)
+            if self._alerts:
+                self._alerts.add_call(handler, self.position()[0], seconds)
+                self._alerts.send_due()
         del self._durations[:-_BASELINE_CALLS]
 
     def _open_window(self) -> None:

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from stepsight.live.alerts.alert import Alert
 from stepsight.report import findings, view
 from stepsight.summary import Summary
 from stepsight.summary.figures import Finding
@@ -21,19 +22,21 @@ _BAR_WIDTH = 30
 _MARKUP = re.compile(r"[\\`*\[\]<>&|#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
+def texts(summary: Summary, where_the_page_is: str, *, had_findings: bool = False) -> dict[str, str]:
+    """`had_findings` says that an earlier window's findings have to be replaced."""
     verdict = f"**Verdict:** {_prose(view.verdict(summary))}"
+    headlines = view.headlines(summary)
     report = [
-        f"**Window:** {_plain(view.title(summary))}",
         verdict,
-        markdown_table(("figure", "value", "detail"), view.headlines(summary)),
-        *(_bars(chart) for chart in charts(summary).values() if chart.bars),
+        f"**Window:** {_plain(view.title(summary))}",
+        markdown_table(("figure", "value", "detail"), headlines) if headlines else "",
+        *map(_bars, charts(summary).values()),
         *(f"**Note:** {_prose(note)}" for note in summary.notes),
         _plain(where_the_page_is),
     ]
     made = {"verdict": verdict, "report": "\n\n".join(report)}
-    if summary.findings is not None:
-        made["findings"] = "\n\n".join(_finding(summary, each) for each in summary.findings) or verdict
+    if summary.findings or had_findings:
+        made["findings"] = "\n\n".join(_finding(summary, each) for each in summary.findings or ()) or verdict
     found = tables(summary, _MOST_ROWS)
     if kernels := found.get("kernels"):  # Without the last column, the full name, which can fill a screen.
         found["kernels"] = Table(kernels.columns[:-1], [row[:-1] for row in kernels.data])
@@ -45,6 +48,10 @@ def texts(summary: Summary, where_the_page_is: str) -> dict[str, str]:
     if ranks := found.get("ranks"):
         made["ranks"] = markdown_table(*ranks)
     return made
+
+
+def alert_text(alert: Alert) -> str:
+    return f"**{alert.title}.** {_plain(alert.text)}"
 
 
 def _finding(summary: Summary, finding: Finding) -> str:

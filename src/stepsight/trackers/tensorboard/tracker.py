@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepsight.errors import SettingsError, StepsightError
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.run import Run
@@ -19,7 +20,7 @@ from stepsight.trackers.run import run_scalars, run_tables
 from stepsight.trackers.scalars import axis_step, chart_scalars, scalars
 from stepsight.trackers.tables import page
 from stepsight.trackers.tensorboard.event_file import EventFile
-from stepsight.trackers.tensorboard.text import markdown_table, texts
+from stepsight.trackers.tensorboard.text import alert_text, markdown_table, texts
 
 
 class TensorBoardFinder(Finder["TensorBoardTracker"]):
@@ -71,6 +72,7 @@ class TensorBoardTracker(BaseTracker):
         self._is_local = "://" not in folder
         self._own_file: Any = None
         self._gains: set[str] = set()  # The keys of all findings so far.
+        self._had_findings = False
 
     def __str__(self) -> str:
         return "TensorBoard"
@@ -85,7 +87,8 @@ class TensorBoardTracker(BaseTracker):
         if self._is_local:
             copy = Path(self.folder, f"{prefix.replace('/', '-')}-report.html")
             where = f"The latest window's page, with its timeline, is {copy}"
-        for name, text in texts(summary, where).items():
+        self._had_findings |= bool(summary.findings)
+        for name, text in texts(summary, where, had_findings=self._had_findings).items():
             writer.add_text(f"{prefix}/{name}", text, step)
         writer.flush()
         if copy:
@@ -104,6 +107,11 @@ class TensorBoardTracker(BaseTracker):
             writer.add_scalar(key, value, run.global_step)
         for key, table in run_tables(run).items():
             writer.add_text(f"{prefix}/{key}", markdown_table(*table), run.global_step)
+        writer.flush()
+
+    def send_alert(self, alert: Alert, step: int) -> None:
+        writer = self._open()
+        writer.add_text(f"{self.context.prefix}/alert", alert_text(alert), step)
         writer.flush()
 
     def retry_command(self, window: Path) -> str:

@@ -22,6 +22,7 @@ from typing import IO
 import msgspec
 import psutil
 
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import SUMMARY_FILE, Summary, window_files
 from stepsight.summary.retention import hold_captures, releasing
@@ -50,12 +51,11 @@ class OwnRun:
         pipe.write(json.dumps({"window": [folder, analysis, upload_raw, hold]}, default=str).encode() + b"\n")
 
     def log_live(self, readings: list[Reading]) -> None:
-        """If the helper is stuck and its pipe has filled, the readings are only in their file."""
         for reading in readings:
-            pipe = self._pipe()
-            _, writable, _ = select.select([], [pipe], [], 0)
-            if writable:
-                pipe.write(json.dumps({"live": reading}).encode() + b"\n")
+            self._offer({"live": reading})
+
+    def log_alert(self, alert: Alert) -> None:
+        self._offer({"alert": alert})
 
     def finish(self) -> None:
         """Have the run finished, and wait a limited time for that."""
@@ -71,6 +71,13 @@ class OwnRun:
         if helper is not None and helper.stdin is not None:
             helper.stdin.close()
         return helper
+
+    def _offer(self, message: dict[str, object]) -> None:
+        """If the helper is stuck and its pipe has filled, the message is dropped."""
+        pipe = self._pipe()
+        _, writable, _ = select.select([], [pipe], [], 0)
+        if writable:
+            pipe.write(json.dumps(message).encode() + b"\n")
 
     def _pipe(self) -> IO[bytes]:
         if self._helper is None or self._helper.poll() is not None:
@@ -103,6 +110,11 @@ def _run_helper() -> None:
             with warner.attempt("log live counters to W&B"):
                 tracker = tracker or _start_run(warner)
                 tracker.send_live([msgspec.convert(message["live"], Reading)])
+            continue
+        if "alert" in message:
+            with warner.attempt("send an alert to W&B"):
+                tracker = tracker or _start_run(warner)
+                tracker.send_alert(Alert(*message["alert"]), 0)
             continue
         folder, analysis, upload_raw, hold = message["window"]
         with warner.attempt("log a window to W&B; `stepsight summarize --wandb` can do it later"), releasing(hold):

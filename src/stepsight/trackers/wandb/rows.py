@@ -11,7 +11,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ClassVar
@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 from stepsight.live.reading import Reading, merge
 from stepsight.system.messages import Warner, warn
 from stepsight.trackers.call_queue import CallQueue
+from stepsight.trackers.wandb.layout import has_panel
 
 AXIS = "trainer/global_step"
 FINAL_WAIT_S = 30
@@ -86,11 +87,12 @@ class Rows:
         self._run, self._pid = run, os.getpid()
         self._waiting: deque[dict[str, Any]] = deque()  # Those of windows and whole runs, for the user's next ones.
         self._buffers: defaultdict[str, ReadingBuffer] = defaultdict(ReadingBuffer)  # By the keys' prefix.
-        self._on_axis: set[str] = set()  # The prefixes that `define_axis` has seen.
+        self._defined: set[str] = set()  # The keys and patterns that W&B has been told of.
         self._joined_step: int | None = None  # The step of the latest row that was left uncommitted.
         self._commits = 0
         self._our_axis: Any = None  # The last value that stepsight gave the field `AXIS`.
         self._their_axis: Any = None
+        self.window_keys: set[str] = set()  # Of all windows so far, even those whose rows are still waiting.
         self.queue = CallQueue()
         self.before_finish: set[Callable[[], None]] = set()
         atexit.register(self.flush)
@@ -105,7 +107,7 @@ class Rows:
             self._join_next_row(self._waiting.popleft())
 
     def add_live(self, reading: Reading, prefix: str, may_commit: bool) -> None:
-        self.define_axis(f"{prefix}/live")
+        self.define(reading.scalars(prefix), prefix)
         if self._can_commit(may_commit):
             self._commit(_live_row(reading, prefix))
             return
@@ -117,11 +119,14 @@ class Rows:
         elif latest := self._buffers[prefix].take_latest():
             self._join_next_row(_live_row(latest, prefix))
 
-    def define_axis(self, prefix: str) -> None:
-        """Have W&B plot the keys under `prefix` against the global step."""
-        if prefix not in self._on_axis:
-            self._on_axis.add(prefix)
-            self._run.define_metric(f"{prefix}/*", step_metric=AXIS)
+    def define(self, figures: Iterable[str], prefix: str, axis: str | None = AXIS) -> None:
+        """Have W&B plot these keys against the global step, and make no panel for those that are bookkeeping."""
+        for key in figures:
+            is_hidden = not has_panel(key.removeprefix(f"{prefix}/"))
+            name = key if is_hidden else f"{key.rpartition('/')[0]}/*"
+            if name not in self._defined and (axis or is_hidden):
+                self._defined.add(name)
+                self._run.define_metric(name, step_metric=axis, hidden=is_hidden)
 
     def has_only_ours(self) -> bool:
         return not self._is_shared() and bool(self._run.step <= self._commits)

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stepsight.live.alerts.alert import Alert
 from stepsight.live.reading import Reading
 from stepsight.summary import Summary
 from stepsight.summary.run import Run
 from stepsight.system.classes import is_a
 from stepsight.trackers.base import Address, BaseTracker, Context, Finder, Send
+from stepsight.trackers.glance import run_glance, window_glance
 from stepsight.trackers.run import run_scalars, run_tables
 from stepsight.trackers.scalars import axis_step, finding_figures, scalars, words
-from stepsight.trackers.tables import charts, page, tables
+from stepsight.trackers.tables import charts, no_gains, page, tables
 from stepsight.trackers.wandb.after_job import WandbReceiver, parse_run_path, resume_and_log
 from stepsight.trackers.wandb.rows import AXIS, FINAL_WAIT_S, Rows, when_finishing
 
@@ -67,17 +69,19 @@ class WandbTracker(BaseTracker):
 
         prefix = self.context.prefix
         figures = scalars(summary, prefix)
-        # Even where they are None, or the run's summary would keep an earlier window's.
-        figures_now = {f"{prefix}/{key}": value for key, value in finding_figures(summary).items()} | figures
-        self.run.summary.update(figures_now | words(summary, prefix))  # Shown at once, even if the row waits.
-        if summary.findings is None:
-            self.run.summary.update(dict.fromkeys((f"{prefix}/findings", f"{prefix}/charts/gains_table")))
+        earlier = self._rows.window_keys | set(self.run.summary.keys())
+        # The run's summary shows each key's last value, so a gain that is no longer known has to be overwritten.
+        row = dict.fromkeys(earlier & {f"{prefix}/{name}" for name in finding_figures(summary)}) | figures
+        texts = words(summary, prefix)
+        self.run.summary.update(row | {key: text for key, text in texts.items() if text})  # Even if the row waits.
+        for key in earlier & {key for key, text in texts.items() if not text}:
+            del self.run.summary[key]
 
-        row = figures_now | {f"{prefix}/{key}": panel for key, panel in _panels(summary, files).items()}
-        if (step := axis_step(summary)) is not None:
-            row[AXIS] = step
-            self._rows.define_axis(prefix)
-        self._rows.add(row, self._may_commit())
+        step = axis_step(summary)
+        self._rows.define(figures, prefix, None if step is None else AXIS)
+        row |= _panels(summary, files, prefix, earlier)
+        self._rows.window_keys |= set(row)
+        self._rows.add(row if step is None else row | {AXIS: step}, self._may_commit())
 
         artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"stepsight-{self.run.id}", flags=re.ASCII), type="profile")
         artifact.metadata.update(figures)
@@ -97,10 +101,15 @@ class WandbTracker(BaseTracker):
         prefix = self.context.prefix
         row: dict[str, Any] = run_scalars(run, prefix)
         self.run.summary.update(row)  # Shown at once, even if the row waits.
+        self._rows.define(row, prefix)
+        row[f"{prefix}/run/at_a_glance"] = wandb.Html(run_glance(run), inject=False)
         for key, table in run_tables(run).items():
             row[f"{prefix}/{key}"] = wandb.Table(columns=table.columns, data=table.data)
-        self._rows.define_axis(f"{prefix}/run")
         self._rows.add(row | {AXIS: run.global_step}, self._may_commit())
+
+    def send_alert(self, alert: Alert, step: int) -> None:
+        """W&B has a limit of its own on alerts with one title, which would override a short `cooldown_s`."""
+        self.run.alert(title=f"stepsight: {alert.title}", text=alert.text, level="WARN", wait_duration=1)
 
     def retry_command(self, window: Path) -> str:
         path = f"{self.run.entity or 'ENTITY'}/{self.run.project or 'PROJECT'}/{self.run.id}"
@@ -138,12 +147,20 @@ def add_to_finished_run(path: str, send: Send, context: Context) -> str:
     return resume_and_log(parse_run_path(path), lambda run: send(WandbTracker(context, run, may_commit=True)))
 
 
-def _panels(summary: Summary, files: list[Path]) -> dict[str, Any]:
+def _panels(summary: Summary, files: list[Path], prefix: str, earlier: set[str]) -> dict[str, Any]:
+    """`earlier` has the keys that the run holds already. Each table and each chart costs an artifact."""
     import wandb
 
-    panels = {name: wandb.Table(columns=table.columns, data=table.data) for name, table in tables(summary).items()}
-    panels["report"] = wandb.Html(page(summary, files), inject=False)  # Or it would load a remote style sheet.
-    for name, chart in charts(summary).items():
+    panels: dict[str, Any] = {
+        "at_a_glance": wandb.Html(window_glance(summary), inject=False),  # Or it would load a remote style sheet.
+        "report": wandb.Html(page(summary, files), inject=False),
+    }
+    for name, table in tables(summary, had_findings=f"{prefix}/findings" in earlier).items():
+        panels[name] = wandb.Table(columns=table.columns, data=table.data)
+    drawn = {name: chart for name, chart in charts(summary).items() if name != "categories"}  # The report has it.
+    if earlier & {f"{prefix}/charts/gains", f"{prefix}/charts/gains_table"}:
+        drawn.setdefault("gains", no_gains(summary))
+    for name, chart in drawn.items():
         bars = wandb.Table(columns=["name", "ms"], data=[list(bar) for bar in chart.bars])
         panels[f"charts/{name}"] = wandb.plot.bar(bars, "name", "ms", title=chart.title)
-    return panels
+    return {f"{prefix}/{name}": panel for name, panel in panels.items()}
