@@ -18,7 +18,7 @@ from support import DATA, EXAMPLES, PYTHON, ROOT, free_port, run, skip_outside_c
 
 import stepsight
 from stepsight.live.endpoint import Endpoint
-from stepsight.live.reading import Activity, Reading
+from stepsight.live.reading import Activity, Reading, StepFigures
 
 STACK = ROOT / "integrations" / "dcgm"
 DASHBOARD = json.loads((ROOT / "integrations" / "grafana" / "stepsight.json").read_text())
@@ -78,7 +78,8 @@ def recorded_job():
     endpoint = Endpoint("127.0.0.1", free_port(), rank=0)
     endpoint.summary = stepsight.summarize(DATA / "gpt-pageable.sqlite.xz")
     endpoint.step = 4
-    endpoint.reading = Reading({"GPU-recorded": Activity(30, 80, 40, 20, 1, 300)}, 5, 0, 4, 4, 0)
+    steps = StepFigures(40, 800, 409_600, 20, 5, 21, 4)
+    endpoint.reading = Reading({"GPU-recorded": Activity(30, 80, 40, 20, 1, 300)}, 5, 0, 4, 4, 0, steps)
     return closing(endpoint)
 
 
@@ -124,10 +125,11 @@ def test_every_query_of_the_dashboard_returns_data(monkeypatch):
         assert choices["job"] == {"example", "recorded"}
         assert choices["gpu"] > {FIRST_UUID, "GPU-recorded"}
 
-        assert panel("Utilization beside tensor activity", gpu=FIRST_UUID) == [0.98, 0.412345]
+        assert panel("GPU utilization and tensor activity", gpu=FIRST_UUID) == [0.98, 0.412345]
         assert panel("Copy traffic over PCIe", gpu=FIRST_UUID) == [24.5e9, 31e7]
         assert panel("Activity of the job's GPU", job="example") == pytest.approx([0.412345, 0.875, 0.3301])
         assert panel("First step", job="example") == [20]
+        assert panel("Unprofiled step time", job="recorded") == [0.04]
         assert panel("GPU busy", job="example") == []
         assert panel("Copy overhead") == pytest.approx([recorded.summary.copies.overhead_pct / 100])
 
@@ -135,7 +137,7 @@ def test_every_query_of_the_dashboard_returns_data(monkeypatch):
         wait_for(lambda: len(ask("alerts")["alerts"]) == len(exporters))
         assert FIRST_UUID not in {alert["labels"]["UUID"] for alert in ask("alerts")["alerts"]}
         if T4_PAGE.exists():
-            assert panel("Utilization beside tensor activity", gpu="GPU-0.*") == [0.91, 0.005822]
+            assert panel("GPU utilization and tensor activity", gpu="GPU-0.*") == [0.91, 0.005822]
 
 
 def test_promtool_passes_the_configuration_and_the_alerts_unit_test():
