@@ -219,7 +219,7 @@ def test_a_row_keeps_what_each_report_knew():
         assert any(value is not None for value in known)
         assert [getattr(row, field) for row in both.kernel_rows] == known
     count = sum(row.verdict is not None for row in both.kernel_rows)
-    assert any(f"of {count} of ncu's" in note and "stall reasons" in note for note in both.notes)
+    assert any(f"in {count} of " in note and "stall reasons" in note for note in both.notes)
 
 
 @pytest.mark.parametrize(("active_pct", "verdict"), [(40, True), (4, None), (0, None)])

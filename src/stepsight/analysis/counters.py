@@ -189,8 +189,8 @@ def describe_gaps(counters: Counters) -> list[str]:
         notes.append(f"These figures were not collected. To get them, give ncu the flags in brackets: {gaps}.")
     for kernel_count, names in partial.items():
         notes.append(
-            f"Only some launches, of {kernel_count} of ncu's {len(by_name(launches))} kernels, have these, and the "
-            f"others are left out of them: {', '.join(names)}."
+            f"ncu collected these figures for only some launches, in {kernel_count} of {len(by_name(launches))} "
+            f"kernels, so they leave out the other launches: {', '.join(names)}."
         )
     if any(metrics.TENSOR not in each.metrics and metrics.TENSOR_WHILE_ACTIVE in each.metrics for each in launches):
         notes.append(

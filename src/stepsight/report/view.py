@@ -166,7 +166,7 @@ def _step_detail(summary: Summary) -> str:
 def _activity_detail(summary: Summary) -> str:
     over_kernels = summary.window_ms is None or ACTIVITY_OF_KERNELS in summary.notes
     span = "the kernels that ncu measured" if over_kernels else headline_span(summary)
-    return f"of the tensor cores' peak, averaged over {span}"
+    return f"of all cycles in {span} use the tensor cores"
 
 
 def _serving_headlines(serving: Serving) -> list[Headline]:
@@ -174,7 +174,7 @@ def _serving_headlines(serving: Serving) -> list[Headline]:
     if unprofiled_ms := unprofiled_latency_ms(serving):
         rows.append(Headline("latency", as_ms(unprofiled_ms), "unprofiled median, before the window"))
     elif serving.unprofiled_p50_ms is not None:
-        tail += f"; earlier calls {as_ms(serving.unprofiled_p50_ms)}"
+        tail += f"; {as_ms(serving.unprofiled_p50_ms)} before the window"
     rows.append(Headline("profiled latency", as_ms(serving.latency.p50_ms), tail))
     if serving.first_chunk.p50_ms is not None:
         rows.append(Headline("first chunk", as_ms(serving.first_chunk.p50_ms), _tail(serving.first_chunk)))

@@ -83,8 +83,8 @@ def _claim(
     facts: Facts, gains: list[tuple[float, Kernel]], *, title: str, message: str, fix: str, figures: Evidence
 ) -> Claim:
     rows = [row for _, row in gains]
-    who = f"With {len(rows) - 1} more like it, it" if len(rows) > 1 else "It"
-    message += f" {who} takes {facts.time(time_of(rows))}."
+    takes = f"This kernel and {len(rows) - 1} more like it take" if len(rows) > 1 else "This kernel takes"
+    message += f" {takes} {facts.time(time_of(rows))}."
     lost_ms = sum(gain for gain, _ in gains) * facts.kernel_scale
     evidence: Evidence = {"kernel_ms": time_of(rows), "kernels": len(rows), "kernel": rows[0].short_name, **figures}
     return Claim(title=title, lost_ms=lost_ms, message=message, fix=fix, evidence=evidence, gpu_only=True)

@@ -42,7 +42,7 @@ def exposed_copy(facts: Facts) -> Claim | None:
     if counted is None or losses is None or (copies := _bulk(counted, pageable=False)).empty:
         return None
     message, evidence = _describe(facts, copies, "the GPU")
-    message += f" {losses.exposed_copy_pct:.0f}% of that is with no kernel running."
+    message += f" No kernel runs during {losses.exposed_copy_pct:.0f}% of that time."
     title = "Copies don't overlap with compute"
     if _uploaded_once(facts, counted, copies):
         title, message, fix = "The GPU waits for a one-time upload", message + _ONCE, _RECORD_LATER
