@@ -3,8 +3,8 @@
     stepsight run --tool torch -- python benchmarks/unchanged_overhead.py launch-bound|gpu-bound [SECONDS]
 
 A machine's speed drifts by more than is measured here. So one process takes short turns with and without stepsight's
-hooks, on the GPU's clock. stepsight's threads run in both kinds of turn, so all their CPU time is added, as if the
-loop had waited for it. With no GPU it trains a tiny model, which only shows that it runs.
+hooks, on the GPU's clock. stepsight's threads run in both kinds of turn, so their CPU time is given beside that.
+The loop waits only for the part of it that holds the GIL. With no GPU it trains a tiny model, as a rehearsal.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from overhead_job import MODELS, ON_THE_CPU
+from overhead_job import MODELS, ON_THE_CPU, on_one_core
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
@@ -30,7 +30,7 @@ from stepsight.analysis.noise import critical_t
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-TURN = 3  # Steps. The first only warms the caches.
+TURN = 2  # Steps. The first only warms the caches.
 WARM_UP_S = 8  # The window, and its analysis, are over by then.
 
 
@@ -94,16 +94,16 @@ def main(name: str, seconds: str = "30") -> None:
     while time.monotonic() - began < WARM_UP_S:
         turn_ms(step, hooked=True)
     threads_s, began, rounds = own_threads_s(), time.monotonic(), []
-    for order in itertools.cycle([(True, False), (False, True)]):
-        rounds.append({hooked: turn_ms(step, hooked=hooked) for hooked in order})
-        if time.monotonic() - began > float(seconds):
-            break
+    orders = itertools.cycle([(True, False), (False, True)])
+    with on_one_core():
+        while time.monotonic() - began < float(seconds):
+            rounds.append({hooked: turn_ms(step, hooked=hooked) for hooked in next(orders)})
     threads_pct = 100 * (own_threads_s() - threads_s) / (time.monotonic() - began)
     added = [100 * (each[True] / each[False] - 1) for each in rounds]
     medians = [statistics.median(added[start::10]) for start in range(10)]
     error = critical_t(9, 0.05) * statistics.stdev(medians) / 10**0.5
     print(f"{name}: {statistics.median(each[False] for each in rounds):.2f} ms a step, {len(rounds)} rounds")
-    print(f"  hooks {statistics.mean(medians):+.3f} ± {error:.3f}% (95%), threads at most {threads_pct:.3f}%")
+    print(f"  hooks {statistics.mean(medians):+.3f} ± {error:.3f}% (95%), threads {threads_pct:.3f}% of a core")
 
 
 if __name__ == "__main__":

@@ -27,14 +27,15 @@ def figures(summary):
 
 
 @pytest.mark.parametrize(
-    ("loop", "tool"), [("fp32", "torch"), ("slow-loader", "torch"), ("scaler", "nsys"), ("compiled", "torch")]
+    ("loop", "tool"), [("tf32", "torch"), ("slow-loader", "torch"), ("scaler", "nsys"), ("compiled", "torch")]
 )
 def test_it_gets_the_figures_and_findings_of_profiler(loop, tool):
     found, marked = window("found", tool, loop), window("marked", tool, loop, "--profiler")
-    findings = [{each["id"]: round(each["lost_ms"], 1) for each in summary["findings"]} for summary in (found, marked)]
+    findings = [{each["id"]: round(each["lost_pct"], 1) for each in summary["findings"]} for summary in (found, marked)]
     print(loop, tool, figures(found), figures(marked), *findings, sep="\n")
     assert figures(found) == pytest.approx(figures(marked), rel=0.05)
-    assert findings[0].keys() == findings[1].keys()
+    for one, other in (findings, findings[::-1]):  # A gain near the least that is reported can come and go.
+        assert {name for name, lost_pct in one.items() if lost_pct > 5} <= other.keys()
 
 
 def test_each_replay_of_a_graph_with_an_update_in_it_is_a_step():

@@ -95,6 +95,36 @@ def test_a_plain_loop_logs_to_its_own_wandb_run(tool, request):
     assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(step, step) for step in range(12)]
 
 
+def test_stalls_in_a_plain_loop_are_named_with_their_steps():
+    job = f"""
+        import gc, sys, time, torch
+        sys.path.append({str(JOBS)!r})
+        from unchanged import adam, loader, network, train
+
+        class Slow:
+            def __reduce__(self):
+                time.sleep(1)
+                return int, ()
+
+        garbage = [[] for _ in range(5_000_000)]
+        gc.collect()
+        optimizer = adam(model := network())
+        for step, (x,) in enumerate(loader(300)):
+            train(model, optimizer, x)
+            if step == 100:
+                time.sleep(2)
+            if step == 150:
+                torch.save(Slow(), "checkpoint.pt")
+            if step == 200:
+                gc.collect()
+    """
+    profile(PYTHON, script(job))
+    account = whole_run()
+    causes = {stall["step"]: stall["cause"] for stall in reversed(account["stalls"])}
+    assert (causes[100], causes[150], causes[200][:3]) == ("job.py:17 in <module>", "saving a checkpoint", "gc:")
+    assert sum(account["time"].values()) == pytest.approx(account["wall_s"], rel=0.02)
+
+
 def test_the_ranks_of_torchrun_are_merged():
     said = profile(*torchrun(), JOB, "distributed", flags=(*WINDOW, "--ranks", "all")).stderr
     (summary,) = windows()

@@ -8,13 +8,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WIDTH, LENGTH, BATCH = (1024, 512, 32) if DEVICE == "cuda" else (64, 8, 2)
+WIDTH, LENGTH, BATCH = (1024, 512, 128) if DEVICE == "cuda" else (64, 8, 2)
 STEPS = 32
 
 
 class Batches(Dataset):
     def __init__(self, delay_s=0):
-        self.batch, self.delay_s = torch.randn(BATCH, LENGTH, WIDTH), delay_s
+        self.batch, self.delay_s = torch.randn(BATCH, LENGTH, WIDTH, pin_memory=DEVICE == "cuda"), delay_s
 
     def __len__(self):
         return STEPS
@@ -33,11 +33,10 @@ def eager(model, batches, dtype):
     optimizer = torch.optim.AdamW(model.parameters())
     scaler = torch.amp.GradScaler(DEVICE, enabled=dtype is torch.float16)
     for batch in batches:
-        scaler.scale(loss := loss_of(model, batch.to(DEVICE), dtype)).backward()
+        scaler.scale(loss_of(model, batch.to(DEVICE, non_blocking=True), dtype)).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        loss.item()
 
 
 def graphed(model, batches):
@@ -62,9 +61,10 @@ def graphed(model, batches):
 
 def main(loop, *flags):
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
     layer = nn.TransformerEncoderLayer(WIDTH, WIDTH // 64, 4 * WIDTH, 0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).to(DEVICE)
-    batches = DataLoader(Batches(delay_s=0.05 if loop == "slow-loader" else 0), batch_size=None)
+    batches = DataLoader(Batches(delay_s=0.1 if loop == "slow-loader" else 0), batch_size=None)
     if flags:
         import stepsight
 
@@ -72,7 +72,7 @@ def main(loop, *flags):
     if loop == "graphed":
         graphed(model, batches)
     else:
-        dtype = {"fp32": None, "scaler": torch.float16}.get(loop, torch.bfloat16)
+        dtype = {"tf32": None, "scaler": torch.float16}.get(loop, torch.bfloat16)
         eager(torch.compile(model) if loop == "compiled" else model, batches, dtype)
 
 
