@@ -234,9 +234,11 @@ def accelerate():
 
 def distributed():
     torch.distributed.init_process_group("gloo")
-    optimizer = adam(model := nn.parallel.DistributedDataParallel(network()))
+    optimizer = adam(model := network())
+    parallel = nn.parallel.DistributedDataParallel(model)
     for (x,) in loader(UPDATES):
-        train(model, optimizer, x)
+        train(parallel, optimizer, x)
+    del parallel  # If it outlived gloo's group, it would end that with the GIL held, and torch can deadlock there.
     torch.distributed.destroy_process_group()
     return model
 

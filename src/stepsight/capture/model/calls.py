@@ -23,7 +23,7 @@ from stepsight.system.forks import in_forked_children
 from stepsight.system.messages import attempt_quietly, log_failure
 from stepsight.system.stacks import innermost_frames
 
-TESTED_COMPILERS = ([2, 11], [2, 12], [2, 13], [2, 14])
+TESTED_COMPILERS = ([2, 11], [2, 12], [2, 13], [2, 14], [2, 16])
 _ATTRIBUTE = "_compiled_call_impl"
 _COMPILER = "torch._dynamo"
 
