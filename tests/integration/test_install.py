@@ -40,4 +40,4 @@ def test_the_demo_goes_offline_without_a_key_and_names_its_recorded_capture(monk
     assert len(OfflineRun().rows("stepsight/step_ms")) == 1
     if not torch.cuda.is_available():
         assert "recorded capture" in done.stdout
-        assert "1. Memory-bound kernels are not fused" in done.stdout and "model.compile()" in done.stdout
+        assert "1. Memory-bound kernels are not fused" in done.stdout and "model.gpt.compile()" in done.stdout

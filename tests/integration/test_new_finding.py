@@ -1,4 +1,4 @@
-"""docs/findings.md, followed to the letter on a copy of the package."""
+"""The steps for adding a finding in docs/how-it-works.md, followed to the letter on a copy of the package."""
 
 import json
 import os
@@ -14,7 +14,7 @@ TITLE = "The optimizer is slow"
 
 
 def add_the_documented_finding():
-    section = (ROOT / "docs/findings.md").read_text().partition("## Adding one")[2]
+    section = (ROOT / "docs/how-it-works.md").read_text().partition("## Adding a finding")[2].partition("\n## ")[0]
     rule_file, registry = map(Path, re.findall(r"`(src/\S+\.py)`", section))
     rule, line = map(textwrap.dedent, re.findall(r"(?s)```\w+\n(.*?) *```", section))
     assert line.count("\n") == 1

@@ -16,7 +16,7 @@ JOB = """
 
 
 def test_one_file_and_one_line_give_a_tracker_that_gets_windows_and_live_readings(live_source):
-    section = (ROOT / "docs/trackers.md").read_text().partition("## Adding a built-in tracker")[2]
+    section = (ROOT / "docs/how-it-works.md").read_text().partition("## Adding a built-in tracker")[2]
     new_file, registry = map(Path, re.findall(r"`(src/\S+\.py)`", section))
     module, line = re.findall(r"(?s)```\w+\n(.*?)```", section)
     shutil.copytree(ROOT / "src/stepsight", "src/stepsight")

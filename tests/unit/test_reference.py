@@ -90,6 +90,7 @@ def test_the_variables():
 
 @pytest.mark.parametrize("page", ["how-it-works.md", "development.md"])
 def test_the_source_files_that_a_page_names_exist(page):
-    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text())
+    text = (ROOT / "docs" / page).read_text().partition("## Adding a finding")[0]  # The rest names new files.
+    named = re.findall(r"`([\w/]+\.py)`", text)
     assert len(named) > 10
     assert [name for name in named if not ((SOURCE / name).exists() or (ROOT / name).exists())] == []

@@ -19,8 +19,9 @@ class Summary(stored.Summary):
     def to_html(self) -> str:
         return render_html(self, standalone=True)
 
-    def save(self, folder: Path) -> list[Path]:
+    def save(self, folder: str | Path) -> list[Path]:
         """Write the page, then summary.json, whose presence marks a window as finished. Each appears whole."""
+        folder = Path(folder)
         for name, text in ((PAGE_FILE, self.to_html()), (SUMMARY_FILE, self.to_json())):
             partial = folder / f"{name}.partial"
             partial.write_text(text, "utf-8")

@@ -1,4 +1,4 @@
-"""The summary: one model for every source, stored as summary.json. docs/figures.md defines each field."""
+"""The summary: one model for every source, stored as summary.json. docs/formats.md defines each field."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What changed between two summaries. docs/compare.md defines each field."""
+"""What changed between two summaries. docs/formats.md defines each field."""
 
 from __future__ import annotations
 

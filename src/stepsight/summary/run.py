@@ -1,4 +1,4 @@
-"""Where a whole run's wall clock went, stored as run-*.json. docs/whole-run.md defines each field."""
+"""Where a whole run's wall clock went, stored as run-*.json. docs/formats.md defines each field."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One typical step, span by span. docs/report.md defines each field."""
+"""One typical step, span by span. docs/formats.md defines each field."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What every tracker is built on. docs/trackers.md shows how to add one.
+"""What every tracker is built on. docs/how-it-works.md shows how to add one.
 
 A tracker logs to one run or folder. Its `Finder` says which of those the job has, and its `Receiver` logs to them from
 the launcher. Most trackers can keep the default of both.

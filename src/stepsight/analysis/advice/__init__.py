@@ -1,4 +1,4 @@
-"""What to change for each finding, written for the job's own framework. docs/advice.md describes the choices."""
+"""What to change for each finding, written for the job's own framework. docs/findings.md describes the choices."""
 
 from stepsight.analysis.advice.attention import fuse_attention
 from stepsight.analysis.advice.checkpointing import checkpoint_less

@@ -1,4 +1,4 @@
-"""Runs every rule on a window, and ranks what they find by its gain. docs/findings.md says how to add a rule."""
+"""Runs every rule on a window, and ranks what they find by its gain. docs/how-it-works.md shows how to add one."""
 
 from __future__ import annotations
 

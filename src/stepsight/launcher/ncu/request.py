@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Request:
-    """The ncu flags of `stepsight run`. docs/ncu.md describes each."""
+    """The ncu flags of `stepsight run`. docs/reference.md describes each."""
 
     sections: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """How long some work takes in a good kernel, at the shares of a GPU's peaks that such kernels were seen to reach.
 
-The shares are from an H100 and an H200, and docs/gains.md lists them.
+The shares are from an H100 and an H200, and docs/methods.md lists them.
 A time is NaN where the work or the GPU's peak is not known.
 """
 
