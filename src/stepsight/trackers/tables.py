@@ -59,7 +59,7 @@ def tables(summary: Summary, most: int = MAX_ROWS, *, had_findings: bool = False
     if summary.modules:
         found["modules"] = _without_empty_columns(_modules(summary, most))
     if summary.kernel_rows:
-        found["kernels"] = _without_empty_columns(_kernels(summary, most))
+        found["kernels"] = _kernels(summary, most)
     if summary.ranks is not None:
         found["ranks"] = _ranks(summary.ranks)
     return found
