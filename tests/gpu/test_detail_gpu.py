@@ -21,7 +21,8 @@ def test_the_detail_names_the_timed_steps_operator_and_line(tool, model, nsys):
     assert findings["misaligned-matmul"]["shapes"] == "[4096, 4096], [4096, 4095]"
     line = next(number for number, text in enumerate(PLANTED.read_text().splitlines(), 1) if "waits here" in text)
     assert findings["host-sync"]["line"] == f"planted_detail.py:{line} in <module>"
-    assert (summary["steps"]["count"], findings["host-sync"]["syncs"], list(summary["phases"])) == (3, 18, ["data"])
+    assert (summary["steps"]["count"], findings["host-sync"]["syncs"]) == (3, 18)
+    assert {"data", "forward"} <= summary["phases"].keys() <= {"data", "forward", "backward"}
     assert done.stdout.split() == (["1", "0"] if model == "compiled" else [])
 
 

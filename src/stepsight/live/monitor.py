@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,7 @@ class Monitor:
         self.meter = StepMeter(settings.batch_size, warner)
         self._settings, self._out_dir, self._warner, self._position = settings, out_dir, warner, position
         self._launch = launch
+        self._has_steps = False
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._endpoint: Endpoint | None = None
@@ -55,7 +56,7 @@ class Monitor:
 
     def start(self, rank: int, *, has_steps: bool = False) -> None:
         """Only rank zero logs. The others take readings only for their endpoints. A server has calls, not steps."""
-        launch, settings = self._launch, self._settings
+        launch, settings, self._has_steps = self._launch, self._settings, has_steps
         if launch.repeat or (rank and not settings.prometheus):
             return
         with self._warner.attempt("start live readings"):
@@ -143,5 +144,6 @@ class Monitor:
             self._endpoint.reading_expires = time.monotonic() + 3 * reading.seconds
         if self._history is not None:
             self.readings.append(reading)
-            with self._warner.attempt("save live readings"):
+            # A loop's closing message says if its folder can't be written to.
+            with self._warner.attempt("save live readings"), suppress(OSError) if self._has_steps else nullcontext():
                 self._history.add(reading)

@@ -45,14 +45,14 @@ def why_calls_are_hidden() -> str | None:
 
     if not hasattr(getattr(torch, "compiler", None), "is_compiling") or _ATTRIBUTE not in vars(torch.nn.Module):
         return f"torch {torch.__version__} has no hooks for recording layers"
-    if _COMPILER in sys.modules and not _compiler_is_tested() and sys.modules[_COMPILER].utils.counters.get("stats"):
+    if _COMPILER in sys.modules and not compiler_is_tested() and sys.modules[_COMPILER].utils.counters.get("stats"):
         return (
             f"the job uses torch.compile, and with torch {torch.__version__} recording layers might make it recompile"
         )
     return None
 
 
-def _compiler_is_tested() -> bool:
+def compiler_is_tested() -> bool:
     return versions.numbers(sys.modules["torch"].__version__)[:2] in TESTED_COMPILERS
 
 
@@ -112,7 +112,7 @@ class ModuleCalls:
         if _COMPILER not in sys.modules:
             sys.meta_path.insert(0, self)
             self._undo.callback(sys.meta_path.remove, self)
-        elif _compiler_is_tested():
+        elif compiler_is_tested():
             self._follow_compiled_code(sys.modules[_COMPILER].eval_frame)
         self._settle()
 
@@ -130,7 +130,7 @@ class ModuleCalls:
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
-        compiled = vars(module).get(_ATTRIBUTE)  # `module.compile()` sets it.
+        compiled = module.__dict__.get(_ATTRIBUTE)  # `module.compile()` sets it. Older compilers can't trace `vars`.
         if self._torch.compiler.is_compiling() or not self._listeners():
             return compiled
         if self._torch.jit.is_tracing():  # A range would end up in the graph.

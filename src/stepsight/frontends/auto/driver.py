@@ -34,7 +34,7 @@ class LoopDriver(StepDriver):
                 hooks.listen(self._phases)
                 hooks.install()
             self._phases.thread = get_ident()
-            self._phases.follow_model()
+            self._phases.follow_step()
         except Exception as error:
             self._phases.fail(error)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, Protocol
 
 from stepsight.system.forks import in_forked_children
@@ -23,15 +24,23 @@ class Listener(Protocol):
     """Gets the events of a loop. An *update* is an optimizer's step, or one that a gradient scaler skipped.
 
     Of events of one kind that nest, it gets only the outermost.
+
+    Attributes:
+        thread: The only one whose events it gets.
+        wants_phases: If it doesn't, it gets `add_backward_passes` later in place of each pass's edges, and no
+            `begin_update`. That halves what the hooks cost a step.
     """
 
-    def follows_this_thread(self) -> bool: ...
+    thread: int
+    wants_phases: bool
+
     def fail(self, error: Exception) -> None: ...
     def begin_epoch(self, loader: Any) -> None: ...
     def begin_fetch(self, iterator: Any) -> None: ...
-    def end_fetch(self, iterator: Any, batch: object) -> None: ...
+    def end_fetch(self, batch: object) -> None: ...
     def begin_backward(self) -> None: ...
     def end_backward(self) -> None: ...
+    def add_backward_passes(self, count: int) -> None: ...
     def begin_update(self) -> None: ...
     def end_update(self, optimizer: Any) -> None: ...
 
@@ -50,28 +59,33 @@ class Hooks:
     def __init__(self) -> None:
         self.listener: Listener | None = None
         self.compiled_update: Any = None
-        self.are_installed = False
+        self._are_installed = False
+        self._untold_passes = 0
         self._updating: int | None = None  # The outermost optimizer's id, during its step.
         self._inside: set[Callable[..., Any]] = set()  # The wrapped functions that the loop's thread is in.
 
     def install(self) -> None:
         """It loads torch's compiler, as making an optimizer does."""
-        if self.are_installed:
+        if self._are_installed:
             return
-        self.are_installed = True
+        self._are_installed = True
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
         from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-        self.wrap(torch.autograd, "backward", _begin_backward, _end_backward)
+        self.wrap(torch.autograd, "backward", _begin_backward, _end_backward, is_backward=True)
         self.wrap(DataLoader, "__iter__", _begin_epoch)
         self.wrap(_BaseDataLoaderIter, "__next__", _begin_fetch, _end_fetch)
         self.wrap(torch.amp.GradScaler, "step", self._begin_scaled_update, self._end_scaled_update)
         is_traced, tell = torch.compiler.is_dynamo_compiling, torch.compiler.disable(self._tell)
 
         def before_update(optimizer: Any, args: object, kwargs: object) -> None:
-            if not is_traced():
+            if is_traced() or self._updating is not None or (listener := self.listener) is None:
+                return
+            if listener.wants_phases:
                 tell(self._begin_update, optimizer)
+            elif listener.thread == get_ident():
+                self._updating = id(optimizer)
 
         def after_update(optimizer: Any, args: object, kwargs: object) -> None:
             if is_traced():
@@ -85,52 +99,53 @@ class Hooks:
     def listen(self, listener: Listener | None) -> None:
         self.listener = listener
         self.compiled_update = self._updating = None
+        self._untold_passes = 0
         self._inside.clear()
 
     def forget_failed_update(self) -> None:
         """torch calls no hook after an optimizer's step that raised."""
         self._updating = None
 
-    def report_compiled_update(self) -> None:
-        """That is done before any other event."""
+    def catch_up(self) -> None:
+        """Tell the listener of what has only been noted. That is done before any other event."""
         self._tell(_ignore)
 
-    def wrap(self, owner: Any, name: str, before: _Event = _ignore, after: _Event = _ignore) -> None:
+    def wrap(
+        self, owner: Any, name: str, before: _Event = _ignore, after: _Event = _ignore, *, is_backward: bool = False
+    ) -> None:
         """`before` gets the listener and the call's arguments, and `after` gets the call's result between those."""
         function, uncompiled = getattr(owner, name), sys.modules["torch"].compiler.disable
-
-        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-            if function in self._inside or not self._tell(before, *args, **kwargs):
-                return False
-            self._inside.add(function)
-            return True
-
-        def leave(result: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            self._inside.discard(function)
-            self._tell(after, result, *args, **kwargs)
-
-        enter, leave = uncompiled(enter), uncompiled(leave)
+        tell = uncompiled(self._tell)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.listener is None or not enter(args, kwargs):
+            listener = self.listener
+            if listener is None or listener.thread != get_ident() or function in self._inside:
                 return function(*args, **kwargs)
+            is_told = listener.wants_phases or not is_backward
+            if is_told:
+                tell(before, *args, **kwargs)
+            else:
+                self._untold_passes += 1
             result = NO_BATCH
             try:
+                self._inside.add(function)
                 result = function(*args, **kwargs)
                 return result
             finally:
-                leave(result, args, kwargs)
+                self._inside.discard(function)
+                if is_told:
+                    tell(after, result, *args, **kwargs)
 
         setattr(owner, name, uncompiled(wrapper, recursive=False))
 
-    def _tell(self, event: _Event, /, *args: Any, **kwargs: Any) -> bool:
-        """Says whether there is a listener for this thread."""
-        if (listener := self.listener) is None:
-            return False
+    def _tell(self, event: _Event, /, *args: Any, **kwargs: Any) -> None:
+        if (listener := self.listener) is None or listener.thread != get_ident():
+            return
         try:
-            if not listener.follows_this_thread():
-                return False
+            if self._untold_passes:
+                passes, self._untold_passes = self._untold_passes, 0
+                listener.add_backward_passes(passes)
             if (optimizer := self.compiled_update) is not None:
                 self.compiled_update = None
                 self._begin_update(listener, optimizer)
@@ -138,7 +153,6 @@ class Hooks:
             event(listener, *args, **kwargs)
         except Exception as error:
             listener.fail(error)
-        return True
 
     def _begin_update(self, listener: Listener, optimizer: Any) -> None:
         if self._updating is None:
@@ -176,7 +190,7 @@ def _begin_fetch(listener: Listener, iterator: Any) -> None:
 
 
 def _end_fetch(listener: Listener, batch: object, iterator: Any) -> None:
-    listener.end_fetch(iterator, batch)
+    listener.end_fetch(batch)
 
 
 hooks = Hooks()

@@ -28,6 +28,7 @@ class PhaseMarker:
     def __init__(self, driver: StepDriver) -> None:
         self.driver = driver
         self.thread = get_ident()
+        self.wants_phases = True
         self.passes = LoaderPasses()
         self.has_trained = False
         self._phase_around_fetch: str | None = None
@@ -37,10 +38,12 @@ class PhaseMarker:
         self._in_update = False
         self._unfollow: Closer | None = None
 
-    def follow_model(self) -> None:
+    def follow_step(self) -> None:
         """Call at a step's edges. Following the model costs each of its layers a little, so only a window does."""
+        self.wants_phases = self.driver.marking or not self.driver.ranges.in_step
         if Window.active is None:
-            self.stop_following_model()
+            if self._unfollow is not None:
+                self.stop_following_model()
         elif self.driver.ranges.in_step:
             self._follow(Follower(self._begin_model, self._awaits_model, self._begin_compiled_function))
 
@@ -48,9 +51,6 @@ class PhaseMarker:
         unfollow, self._unfollow = self._unfollow, None
         if unfollow is not None:
             unfollow()
-
-    def follows_this_thread(self) -> bool:
-        return get_ident() == self.thread
 
     def fail(self, error: Exception) -> None:
         self.driver.fail("follow the loop", error)
@@ -69,7 +69,7 @@ class PhaseMarker:
             self.driver.end_validation()
             self.driver.set_phase("data")
 
-    def end_fetch(self, iterator: Any, batch: object) -> None:
+    def end_fetch(self, batch: object) -> None:
         self.driver.set_phase(self._phase_around_fetch)
         if batch is NO_BATCH:
             self.passes.end_epoch()
@@ -84,12 +84,18 @@ class PhaseMarker:
         is_last = self._backward_passes == self._passes_until_update.get(self._last_optimizer)
         self._set_phase("optimizer" if is_last or self._in_update else None)
 
+    def add_backward_passes(self, count: int) -> None:
+        self._train()
+        self._backward_passes += count
+
     def begin_update(self) -> None:
         self._train()
         self._in_update = True
         self._set_phase("optimizer")
 
     def end_update(self, optimizer: Any) -> None:
+        if not (self._in_update or self._backward_passes):  # As where gradients come from `autograd.grad`.
+            self._train()
         self._passes_until_update[self._last_optimizer] = self._backward_passes
         self._last_optimizer, self._backward_passes, self._in_update = id(optimizer), 0, False
         self._set_phase(None)

@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 from stepsight.capture import device
-from stepsight.capture.model.calls import Call, Follower
+from stepsight.capture.model.calls import Call, Follower, compiler_is_tested
 from stepsight.capture.model.names import has_parameters
 from stepsight.frontends.auto.graphs import GraphReplays
 from stepsight.frontends.auto.hooks import NO_BATCH, hooks
@@ -41,11 +41,12 @@ class StepFinder(PhaseMarker):
 
     def await_first_step(self) -> None:
         """With no DataLoader, only a call of the model shows that the first step has begun."""
-        self._follow(Follower(self._begin_at_model, self._could_begin, self._begin_first_step))
+        if compiler_is_tested():  # That call is often the one that compiles.
+            self._follow(Follower(self._begin_at_model, self._could_begin, self._begin_first_step))
 
     def finish(self) -> None:
         """The run is ending. After a `break`, no fetch has ended the last step."""
-        hooks.report_compiled_update()
+        hooks.catch_up()
         if not self._updated:
             self.driver.drop_step(ran=self._has_work)
         elif (since_update := time.perf_counter() - self._updated_at) < self._last_step_s:
@@ -56,7 +57,8 @@ class StepFinder(PhaseMarker):
         self.stop_following_model()
 
     def begin_epoch(self, loader: Any) -> None:
-        self._end_step_if_updated()
+        if self._updated:
+            self._end_step()
         super().begin_epoch(loader)
         if self.passes.validating:
             self._validate()
@@ -68,7 +70,8 @@ class StepFinder(PhaseMarker):
         self.driver.set_phase("data")  # The loader starts its workers.
 
     def begin_fetch(self, iterator: Any) -> None:
-        self._end_step_if_updated()
+        if self._updated:
+            self._end_step()
         self.passes.begin_fetch(iterator._dataset)
         if self.passes.validating:
             self._validate()
@@ -78,7 +81,7 @@ class StepFinder(PhaseMarker):
         self._phase_around_fetch = "forward" if self.driver.ranges.phase == "forward" else None
         self.driver.set_phase("data")
 
-    def end_fetch(self, iterator: Any, batch: object) -> None:
+    def end_fetch(self, batch: object) -> None:
         self.driver.set_phase(self._phase_around_fetch)
         if batch is not NO_BATCH:
             self.driver.count_batch(batch)
@@ -144,11 +147,7 @@ class StepFinder(PhaseMarker):
             self.stop_following_model()
         self.driver.begin_next_step()
         self._reset_step()
-        self.follow_model()
-
-    def _end_step_if_updated(self) -> None:
-        if self._updated:
-            self._end_step()
+        self.follow_step()
 
     def _end_step(self) -> None:
         self.steps_done += 1
@@ -159,6 +158,7 @@ class StepFinder(PhaseMarker):
     def _drop_step(self) -> None:
         self._reset_step()
         self.driver.drop_step(ran=False)
+        self.follow_step()
 
     def _validate(self) -> None:
         self.driver.begin_validation()
@@ -167,4 +167,4 @@ class StepFinder(PhaseMarker):
             self._drop_step()
         self.driver.pause()
         self.driver.check_pause()
-        self.follow_model()
+        self.follow_step()
