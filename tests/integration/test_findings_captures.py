@@ -83,3 +83,10 @@ def test_no_time_is_blamed_twice(seed):
     check_sound(summary)
     assert sum(summary.to_dict()["breakdown"].values()) == pytest.approx(summary.window_ms)
     assert sum(finding.lost_pct for finding in summary.findings) <= 100.01
+
+
+def test_gaps_in_compiled_code_and_autograd_are_not_called_the_jobs_slow_code():
+    top = stepsight.summarize(DATA / "gpt2-compiled.pt.trace.json.xz").findings[0]
+    assert (top.id, top.title) == ("launch-bound", "The CPU can't launch kernels fast enough")
+    assert "reduce-overhead" in top.fix
+    assert "line" not in top.evidence

@@ -25,7 +25,7 @@ _HIDDEN_FILES = (
     "<eval_with",
 )
 SESSION_FILES = str(Path(__file__).parents[1] / "session") + os.sep
-_COMPILER_CACHE = f"{os.sep}torchinductor_"
+_COMPILER_CACHE = re.compile(r"[/\\](torchinductor_|c[a-z2-7]{51}\.py$)")  # Its folder can have any name.
 # These run the job's loop, and call back into its code.
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "transformers", "accelerate")
 _LOADER = os.sep.join(("", "torch", "utils", "data", ""))  # This part of torch is shown, and calls back too.
@@ -85,7 +85,7 @@ def _package_of(file: str) -> str:
         return _LOADER
     if installed := _INSTALLED.match(file):
         return _HIDDEN if installed[1] in _HIDDEN_PACKAGES else installed[1]
-    return _HIDDEN if file.startswith(_HIDDEN_FILES) or _COMPILER_CACHE in file else _OWN
+    return _HIDDEN if file.startswith(_HIDDEN_FILES) or _COMPILER_CACHE.search(file) else _OWN
 
 
 def _text(frame: FrameType) -> str:

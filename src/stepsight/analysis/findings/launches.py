@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -15,6 +17,8 @@ from stepsight.summary.formats import as_time
 _MOST_PHASES = 30
 _LEAST_NAMED_SHARE = 0.1  # Of the gain, for lines to be worth a mention.
 _LEAST_RARE_GAP_MS = 20  # A profiler can stall a step for a few milliseconds.
+# Inductor's generated code, and Lightning's calls of autograd and of the optimizer.
+_LAUNCHES_KERNELS = re.compile(r"\bc[a-z2-7]{51}\.py:|^(module|precision|amp)\.py:\d+ in (backward|optimizer_step)$")
 _SPEED_UP_LINE = (
     "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
     "If it loops over a tensor's elements, write it as tensor operations."
@@ -31,7 +35,7 @@ def launch_bound(facts: Facts) -> Claim | None:
         return None
     long = {process: long_gaps(gaps) for process, gaps in losses.gaps.items()}
     in_long = losses.share_in_long_gaps
-    lines = idle_lines(facts)
+    lines = [line for line in idle_lines(facts) if not _LAUNCHES_KERNELS.search(line.text)]
     # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
     recorded_ms = losses.starved_ms * in_long * sum(line.share for line in lines)
@@ -48,7 +52,8 @@ def launch_bound(facts: Facts) -> Claim | None:
     )
     if lost_ms > losses.launch_ms:
         claim.evidence["shared_ms"] = lost_ms - losses.launch_ms
-    if in_long > 0.5 or at_lines_ms > lost_ms / 2:
+    # A line that waits for the backward pass is waiting for autograd to launch kernels, and can't be taken out.
+    if in_long > 0.5 or (at_lines_ms > lost_ms / 2 and _phase_holding(counted.ranges, long) != "backward"):
         _describe_long_gaps(claim, facts, counted.ranges, long, in_long)
     else:
         _describe_small_kernels(claim, facts)

@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -114,6 +114,8 @@ class ModuleCalls:
             self._undo.callback(sys.meta_path.remove, self)
         elif compiler_is_tested():
             self._follow_compiled_code(sys.modules[_COMPILER].eval_frame)
+        elif (callbacks := getattr(sys.modules[_COMPILER], "callback_handler", None)) is not None:
+            self._give_up_at_compilation(callbacks)
         self._settle()
 
     def _stop(self) -> None:
@@ -124,8 +126,21 @@ class ModuleCalls:
     def find_spec(self, name: str, *_: object) -> None:
         """Python calls this at each import. A job that only now loads the compiler is followed no further."""
         if name == _COMPILER:
-            self._is_on = False
-            self._settle()
+            self._give_up()
+
+    def _give_up(self, *_: object) -> None:
+        self._is_on = False
+        self._settle()
+
+    def _give_up_at_compilation(self, callbacks: Any) -> None:
+        """Some of the untested compilers fail on this stand-in."""
+
+        def unregister() -> None:
+            with suppress(ValueError):  # Resetting the compiler forgets its callbacks.
+                callbacks.remove_start_callback(self._give_up)
+
+        callbacks.register_start_callback(self._give_up)
+        self._undo.callback(unregister)
 
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
