@@ -1,9 +1,9 @@
-"""The CPU time that the callback and live counters take in a step of a real job, outside a window.
+"""The CPU time that the callback and stepsight's threads take in a step of a real job, outside a window.
 
     python benchmarks/own_time.py
 
 A launch-bound job's step time is too noisy to show half a percent, so this times the code itself: Lightning's calls of
-every callback's hooks, stepsight's patches, and the thread that reads the counters. It is meant for a GPU.
+every callback's hooks, stepsight's patches, and the threads that follow the whole run. It is meant for a GPU.
 The figure is an upper bound, since the patches also spare Lightning some work outside those hooks.
 """
 
@@ -52,12 +52,12 @@ class Stopwatch:
 
 
 def live_seconds() -> float:
-    threads = [each.ident for each in threading.enumerate() if each.name == "stepsight-live" and each.ident]
+    threads = [each.ident for each in threading.enumerate() if each.name.startswith("stepsight") and each.ident]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
 
 
 def fit(watch: Stopwatch, *callbacks: pl.Callback) -> list[float]:
-    """Microseconds a step: in all, in hooks and patches, and on the counters' thread."""
+    """Microseconds a step: in all, in hooks and patches, and on stepsight's threads."""
     gpu, readings = torch.cuda.is_available(), []
     model = MODELS["launch-bound"] if gpu else ON_THE_CPU
 
@@ -84,7 +84,7 @@ def main() -> None:
     print(f"a step with no callback: {statistics.mean(bare[0] for bare, _, _ in rounds) / 1e3:.2f} ms; 95% intervals")
     print("  an empty callback:", interval([empty[1] - bare[1] for bare, empty, _ in rounds], " µs"))
     print("  stepsight's callback:", interval([own[1] - bare[1] for bare, _, own in rounds], " µs"))
-    print("  its live counters:", interval([own[2] for _, _, own in rounds], " µs"))
+    print("  its threads:", interval([own[2] for _, _, own in rounds], " µs"))
     print("  both:", interval([100 * (own[1] - bare[1] + own[2]) / bare[0] for bare, _, own in rounds], "%"))
 
 

@@ -129,6 +129,7 @@ def test_the_ranks_of_torchrun_are_merged():
     said = profile(*torchrun(), JOB, "distributed", flags=(*WINDOW, "--ranks", "all")).stderr
     (summary,) = windows()
     assert (recorded(summary), list(summary["phases"])[:4], spans()) == ([0, 1], STEP, [(3, 4)])
+    assert all(layer["forward_ms"] > 0 for layer in summary["modules"])
     assert whole_run()["steps"] == unchanged.UPDATES
     assert "stepsight: warning" not in said
 

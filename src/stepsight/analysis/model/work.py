@@ -68,11 +68,11 @@ def cpu_work(calls: OperatorCalls, scope: Scope) -> pd.DataFrame:
     rows["operator"] = calls.operators_at(np.arange(len(rows)))
     categories = pd.Categorical([category_on_cpu(each.name) for each in calls.operators], CATEGORIES)
     rows["category"] = categories.take(calls.rows["operator"].to_numpy())
-    timed = launched_in(rows, scope.host)
-    recorded = timed if timed.any() else _in_detail(rows, scope)
+    in_detail = _in_detail(rows, scope)  # Over gloo the timed steps have operators too, but only this has layers.
+    recorded = in_detail if in_detail.any() else launched_in(rows, scope.host)
     work = _with_labels(calls, rows[recorded], np.flatnonzero(recorded))
     work["lacks_flops"] &= ~calls.hands_work_on()[recorded]
-    if timed.any():
+    if not in_detail.any():
         return work
     phases = scope.counted.ranges.assign(launched=scope.counted.ranges["start"])
     updates = (launched_in(phases, scope.host) & (phases["name"] == markers.OPTIMIZER)).sum()
