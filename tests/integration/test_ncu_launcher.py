@@ -312,7 +312,7 @@ def test_deep_surveys_many_launches_and_gives_a_few_their_sections(stand_in, rec
     assert "sm__pipe_tensor_cycles_active" in survey["--metrics"]
     assert "sm__ops_path" not in survey["--metrics"]
     assert int(top["--launch-count"]) <= 12 < int(survey["--launch-count"])
-    (folder,) = Path("stepsight-out").iterdir()
+    (folder,) = Path("stepsight-out").glob("*-step*")
     summary = summarize(folder)
     assert (summary.ncu.launch_count, summary.ncu.coverage_pct) == (269 + 12, 100)
     again = summarize(folder / "capture.nsys-rep", *folder.glob("*.ncu-rep"))

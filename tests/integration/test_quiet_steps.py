@@ -8,6 +8,7 @@ import pytest
 from jobs import tiny
 from support import phases_by_step, spans
 
+from stepsight.frontends.auto import hooks
 from stepsight.frontends.lightning.steps import _ProfilerPatch, _Shortcut
 from stepsight.lightning import StepsightCallback
 
@@ -42,7 +43,9 @@ def test_a_quiet_step_runs_few_of_stepsights_functions_before_and_after_a_window
     filters = [patch.__call__.__code__ for patch in (_Shortcut, _ProfilerPatch)]  # They pass on few of the actions.
 
     def count(frame, event, argument):
-        if event == "call" and frame.f_code.co_filename.startswith(package) and frame.f_code not in filters:
+        file = frame.f_code.co_filename
+        is_ours = file.startswith(package) and file != hooks.__file__  # Another test's `Profiler` leaves those in.
+        if event == "call" and is_ours and frame.f_code not in filters:
             calls.append(frame.f_code.co_name)
 
     def at_end(trainer, step):

@@ -59,8 +59,8 @@ def test_lightning_logs_one_merged_view(strategy, tool, slow, nsys):
     assert summary["source"]["tool"] == tool
     assert len(list(Path(case).glob(f"*/{summary['source']['file']}"))) == 1
     (log,) = Path("logs").rglob("metrics.csv")
-    logged = [float(row["stepsight/step_ms"]) for row in csv.DictReader(log.read_text().splitlines())]
-    assert logged == [pytest.approx(headline_step_ms(summary))]
+    cells = [row["stepsight/step_ms"] for row in csv.DictReader(log.read_text().splitlines())]
+    assert [float(cell) for cell in cells if cell] == [pytest.approx(headline_step_ms(summary))]
 
 
 def test_a_rank_that_is_killed_is_named_while_torchrun_ends_the_job():

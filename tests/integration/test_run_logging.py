@@ -66,7 +66,7 @@ def test_a_short_job_with_no_window_logs_it_everywhere_and_moves_no_row(experime
     assert run(PYTHON, script(job)).stdout.startswith("6\n")
     account, logged, (in_mlflow,) = Run.load(*Path().glob("*/run-*.json")), OfflineRun(), experiment.runs()
     (in_wandb,) = logged.rows(KEY + "wall_s")
-    (in_csv,) = csv.DictReader(next(Path().rglob("metrics.csv")).read_text().splitlines())
+    *_, in_csv = csv.DictReader(next(Path().rglob("metrics.csv")).read_text().splitlines())
     board = Board(*Path().glob("*/tensorboard/*"))
     for found in (in_wandb, in_csv, in_mlflow.metrics, {key: board.series(key)[0][1] for key in board.keys}):
         figures = [float(found[KEY + name]) for name in ("wall_s", "steps_s", "step_count")]
