@@ -13,16 +13,16 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec
 
 from stepsight import markers
-from stepsight.capture import device, ranges
+from stepsight.capture import device
 from stepsight.config.settings import Settings
 from stepsight.live.run.clock import RunClock
 from stepsight.live.run.laps import Event
 from stepsight.report.summary import Summary
 from stepsight.session.ending import end_job
-from stepsight.session.ranks import find_ranks
 from stepsight.session.results import ANALYSIS_TIMEOUT_S, HURRIED_WAIT_S
 from stepsight.session.session import Session
 from stepsight.session.step_ranges import StepRanges
+from stepsight.session.step_run import StepRun
 from stepsight.session.step_windows import StepWindows
 from stepsight.session.window import Window
 from stepsight.system.forks import in_forked_children
@@ -87,7 +87,7 @@ class StepDriver:
         if settings.stop_after_window and settings.skip is None:
             # Every rank has to know where the job ends, and only rank zero sees a trigger.
             settings = replace(settings, skip=Settings.skip)
-        self._settings, self._rank, self._world_size, self._stage = settings, rank, world_size, stage
+        self._settings, self._world_size, self._stage = settings, world_size, stage
         self._windows = StepWindows(stage, torch_reserved, model, setup or {}, self.attempt)
         self._new_session = functools.partial(
             Session, settings, self, summaries=summaries, warner=Warner(), loggers=loggers, key_prefix=key_prefix
@@ -95,17 +95,17 @@ class StepDriver:
         self._made_in = os.getpid()
         self._position = (0, 0)
         self._next_number = 0
-        self._reset_process_state()
+        self._reset_process_state(rank)
         _drivers.add(self)
 
-    def _reset_process_state(self) -> None:
+    def _reset_process_state(self, rank: int | None) -> None:
         self.session = self._new_session()
         self._meter = self.session.live.meter
         self.run_clock = RunClock(self._stage, self.position, self._meter.spoil_step)
         self._windows.use(self.session)
+        self._run = StepRun(self.session, self._windows, self.run_clock, rank)
         self.ranges = StepRanges()
         self.marking = False
-        self._tool_listens = False
         self._running_in: int | None = None  # The process's id, during a run.
         self._idle_steps = range(0)  # Unscheduled steps, while nothing else needs a look at each one.
         self._in_idle_step = False
@@ -116,7 +116,7 @@ class StepDriver:
         _inherited.append((self.session, self._windows.baseline, self.ranges))
         self.run_clock.unhook()
         was_armed = self.session.triggers.reason is not None
-        self._reset_process_state()
+        self._reset_process_state(self._run.rank)
         if self._windows.first_number is not None:
             self.session.window_is_owed = False
         elif was_armed:  # The parent has run no step, so the request is for the child's.
@@ -176,7 +176,7 @@ class StepDriver:
             self._begin_run(number)
         self._end_job_if_done()
         self._windows.follow_schedule(*self._position)
-        self.marking = self._tool_listens or Window.active is not None
+        self.marking = self._run.tool_listens or Window.active is not None
         self.run_clock.note((time.perf_counter(), Event.STEP if Window.active is None else Event.PROFILED_STEP, number))
         if Window.active is None:
             self._meter.begin_step()
@@ -332,14 +332,15 @@ class StepDriver:
     def close(self, error: BaseException | None = None, timeout_s: float = ANALYSIS_TIMEOUT_S) -> None:
         """End the run: close an open window, and wait for the results. `error` is what ended the job's loop."""
         if self._running_in != os.getpid():
-            saw_no_step = self._windows.first_number is None and self._made_in == os.getpid()
-            if saw_no_step and not (self._rank or device.global_rank()):
-                self._windows.warn_if_no_window(self._next_number, advise=True)
+            if self._made_in == os.getpid():
+                self._run.warn_if_no_step(self._next_number)
             return
         self._running_in, self._idle_steps = None, range(0)
         atexit.unregister(self._close_at_exit)
         try:
-            self._end_run(error, timeout_s)
+            self.session.live.stop()  # First, since a tracker's run that has ended takes only one more delivery.
+            self.interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
+            self._run.finish(self._next_number, error, timeout_s)
         finally:
             self.session.sigterm.set_wanted(False)
             self.run_clock.release()
@@ -354,58 +355,13 @@ class StepDriver:
                 self.session.flush_trackers(process_ends=True)
 
     def _begin_run(self, number: int) -> None:
-        session = self.session
         self._running_in = os.getpid()
         atexit.register(self._close_at_exit)
-        if self._windows.first_number is None:
-            self._windows.first_number = number
-            session.schedule = session.schedule.for_run_from(number)
-        ranks = find_ranks(session.launch, self._settings.ranks, self._rank, self._world_size, session.warner)
-        self._windows.ranks, self._rank = ranks, ranks.rank
-        if ranks.is_first:
-            session.advise_on_tool()
-            session.triggers.listen(session.warner)
-            if self._stage is None:
-                session.trackers.find_owners()
-            session.trackers.expect_run(self.close)
-        with session.warner.attempt("follow the whole run"):
-            is_trial = session.launch.repeat or session.launch.ncu_socket or self._settings.stop_after_window
-            if self._rank or is_trial:  # A trial's time is mostly the profiler's.
-                self.run_clock.stand_down()
-            else:
-                self.run_clock.start(session.out_dir, session.warner, session.new_alerts())
-        session.live.start(self._rank, has_steps=True)
-        # The launcher's nsys records only in windows, but another rank may have opened one.
-        only_in_windows = session.launch.nsys is not None and ranks.world_size == 1
-        self._tool_listens = ranges.attached_domain() is not None and not only_in_windows
-
-    def _end_run(self, error: BaseException | None, timeout_s: float) -> None:
-        session = self.session
-        session.live.stop()  # First, since a tracker's run that has ended takes only one more delivery of readings.
-        self.interrupt("the run ended" if error is None else f"the run ended with {type(error).__name__}")
-        session.triggers.stop_listening()
-        if not self._rank:
-            self._windows.warn_if_no_window(self._next_number, advise=error is None)
-        if error is not None or timeout_s < ANALYSIS_TIMEOUT_S:
-            session.results.hurry()
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            timeout_s = min(timeout_s, HURRIED_WAIT_S)
-        self._windows.deliver(timeout_s)
-        with session.warner.attempt("report the whole run"):
-            if run := self.run_clock.stop(None if error is None else type(error).__name__):
-                session.publish_run(run, self.run_clock.where_saved)
-        session.flush_trackers(process_ends=False)  # A spawned worker may end without running its exit handlers.
-        session.mention_unfinished_analysis()
+        self._run.begin(number, self._world_size, has_trainer=self._stage is not None, close=self.close)
 
     def _end_job_if_done(self) -> None:
-        """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective.
-
-        That is the one after the timed steps, which is the window's detail.
-        """
-        if not self._settings.stop_after_window:
-            return
-        steps = self.session.schedule.upcoming(self._windows.first_number or 0)
-        if steps is None or self._next_number > steps.stop:
+        """Under `--stop-after-window`, every rank ends at the same step, so that none waits in a collective."""
+        if self._settings.stop_after_window and self._run.is_past_window(self._next_number):
             with self.session.warner.attempt("finish the window"):
                 device.synchronize()
             self.close()
