@@ -196,6 +196,25 @@ def test_a_first_window_with_no_findings_logs_no_table_of_them(experiment, fp32)
         Board("board").shown("stepsight/findings")
 
 
+@pytest.mark.parametrize("closing", ["has begun", "is over"])
+def test_a_window_is_whole_when_the_job_closes_its_writer_in_the_middle_of_it(fp32, closing):
+    from torch.utils.tensorboard import SummaryWriter
+
+    class ClosedMeanwhile(SummaryWriter):
+        def add_scalar(self, tag, *args):
+            super().add_scalar(tag, *args)
+            if tag == "stepsight/step_ms":
+                (self.file_writer if closing == "has begun" else self).close()
+
+    files, writer = fp32.save("."), ClosedMeanwhile("board")
+    TensorBoardTracker(Context(), "whole").send(fp32, files)
+    TensorBoardTracker(Context(), "board", writer).send(fp32, files)
+    whole, board = Board("whole"), Board("board")
+    assert {key: board.series(key) for key in board.keys} == {key: whole.series(key) for key in whole.keys}
+    assert board.shown("stepsight/findings") == whole.shown("stepsight/findings")
+    assert closing == "has begun" or writer.all_writers is None, "the writer was opened again"
+
+
 def test_no_gain_is_claimed_where_the_gpu_was_not_recorded(fp32):
     host_only = replace(fp32, findings=[], gpu=replace(fp32.gpu, busy_pct=None))
     assert "stepsight/top_gain_ms" not in scalars(host_only, "stepsight")

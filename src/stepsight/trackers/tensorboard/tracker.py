@@ -21,6 +21,7 @@ from stepsight.trackers.scalars import axis_step, chart_scalars, scalars
 from stepsight.trackers.tables import page
 from stepsight.trackers.tensorboard.event_file import EventFile
 from stepsight.trackers.tensorboard.text import alert_text, markdown_table, texts
+from stepsight.trackers.tensorboard.writer import FolderWriter
 
 
 class TensorBoardFinder(Finder["TensorBoardTracker"]):
@@ -120,10 +121,12 @@ class TensorBoardTracker(BaseTracker):
     def hand_over(self, folder: Path) -> Address | None:
         return {"folder": self.folder} if self._is_local else None
 
-    def _open(self) -> Any:
-        """A closed writer would open itself again, and with `purge_step` hide what the user has logged."""
-        is_open = self.writer is not None and getattr(self.writer, "all_writers", ()) is not None
-        if is_open or not self._is_local:
+    def _open(self) -> FolderWriter:
+        return FolderWriter(self.writer, self._other_writer)
+
+    def _other_writer(self) -> Any:
+        """Only the job's own writer can reach a bucket, so there it has to open itself again."""
+        if not self._is_local:
             return self.writer
         if self._own_file is None:
             self._own_file = EventFile(Path(self.folder))
