@@ -1,5 +1,6 @@
 """Outside a window the callback follows steps alone. Windows must not notice."""
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from jobs import tiny
 from support import phases_by_step, spans
 
-from stepsight.frontends.auto import hooks
+from stepsight.frontends.auto.hooks import Hooks
 from stepsight.frontends.lightning.steps import _ProfilerPatch, _Shortcut
 from stepsight.lightning import StepsightCallback
 
@@ -41,10 +42,11 @@ def test_a_quiet_step_runs_few_of_stepsights_functions_before_and_after_a_window
     callback, calls, counts = StepsightCallback(skip=40, count=2, live_interval_s=None), [], {}
     package = str(Path(sys.modules["stepsight"].__file__).parent)
     filters = [patch.__call__.__code__ for patch in (_Shortcut, _ProfilerPatch)]  # They pass on few of the actions.
+    hooks_file = inspect.getfile(Hooks)  # Another test's `Profiler` leaves those hooks in torch.
 
     def count(frame, event, argument):
         file = frame.f_code.co_filename
-        is_ours = file.startswith(package) and file != hooks.__file__  # Another test's `Profiler` leaves those in.
+        is_ours = file.startswith(package) and file != hooks_file
         if event == "call" and is_ours and frame.f_code not in filters:
             calls.append(frame.f_code.co_name)
 

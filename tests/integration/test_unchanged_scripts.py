@@ -90,7 +90,8 @@ def test_a_plain_loop_logs_to_its_own_wandb_run(tool, request):
     logged = OfflineRun()
     (row,) = logged.rows("stepsight/step_ms")
     assert row["stepsight/step_ms"] == pytest.approx(summary["unprofiled"]["step_ms"], rel=1e-3)
-    assert "Linear" in [layer["type"] for layer in logged.table(row, "stepsight/modules")]
+    if tool == "torch":  # Under nsys, only a job on a GPU gets layers.
+        assert "Linear" in [layer["type"] for layer in logged.table(row, "stepsight/modules")]
     assert logged.uploaded() == [["report.html", "summary.json"]]
     assert [(row["_step"], row["loss"]) for row in logged.rows("loss")] == [(step, step) for step in range(12)]
 
