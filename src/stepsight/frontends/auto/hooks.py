@@ -28,7 +28,7 @@ class Listener(Protocol):
     Attributes:
         thread: The only one whose events it gets.
         wants_phases: If it doesn't, it gets `add_backward_passes` later in place of each pass's edges, and no
-            `begin_update`. That halves what the hooks cost a step.
+            `begin_update`. That spares each step some calls.
     """
 
     thread: int
