@@ -31,6 +31,7 @@ LINE = "stepsight.line"  # Followed by the line. The payload is the nanoseconds 
 LINE_PERIOD_NS = 4_000_000
 BEFORE_LINE = "just before "  # Starts a line that the job had only just reached when it gave up the GIL.
 THROUGH_LINE = ", through "  # Between the job's own line and that of a library which it called.
+INDUCTOR_FILE = r"c[a-z2-7]{51}\.py"  # A pattern for the name of a file that Inductor has generated.
 
 # What a window says of the model.
 LAYER = "nn.Module: "  # Followed by a layer's name: a range around its forward pass, in the detail.

@@ -25,7 +25,7 @@ _HIDDEN_FILES = (
     "<eval_with",
 )
 SESSION_FILES = str(Path(__file__).parents[1] / "session") + os.sep
-_COMPILER_CACHE = re.compile(r"[/\\](torchinductor_|c[a-z2-7]{51}\.py$)")  # Its folder can have any name.
+_COMPILER_CACHE = re.compile(rf"[/\\](torchinductor_|{markers.INDUCTOR_FILE}$)")  # Its folder can have any name.
 # These run the job's loop, and call back into its code.
 _TRAINERS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "transformers", "accelerate")
 _LOADER = os.sep.join(("", "torch", "utils", "data", ""))  # This part of torch is shown, and calls back too.

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepsight.system.classes import is_a, with_subclasses
 from stepsight.system.messages import Warner
+from stepsight.trackers.tensorboard.writer import is_closed
 
 _OWNER_CLASSES = {
     "accelerate.accelerator": "Accelerator",
@@ -46,7 +47,7 @@ class Owners:
         loaded = (getattr(sys.modules.get(module), name, None) for module, name in _OWNER_CLASSES.items())
         kinds = tuple(kind for base in loaded if base is not None for kind in with_subclasses(base))
         owners = [each for each in gc.get_referrers(*kinds) if issubclass(type(each), kinds)] if kinds else []
-        self._lists = [held for held in map(_held_by, owners) if not any(map(_is_closed, held))]
+        self._lists = [held for held in map(_held_by, owners) if not any(map(_has_ended, held))]
 
     def trackers(self) -> list[Any]:
         """What they hold now: `init_trackers` can come after the search."""
@@ -67,6 +68,6 @@ def _has_active_run(tracker: Any) -> bool:
     return is_a(tracker, "GeneralTracker") and tracker.name in _HAVE_ACTIVE_RUNS
 
 
-def _is_closed(tracker: Any) -> bool:
+def _has_ended(tracker: Any) -> bool:
     """Whether it is a TensorBoard tracker after `end_training`, and so belongs to an earlier loop."""
-    return getattr(getattr(tracker, "writer", None), "all_writers", ()) is None
+    return is_closed(getattr(tracker, "writer", None))

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 
+from stepsight import markers
 from stepsight.analysis import advice
 from stepsight.analysis.findings.lines import Line, idle_lines
 from stepsight.analysis.findings.rule import Claim, Facts, Rule, code
@@ -18,7 +19,9 @@ _MOST_PHASES = 30
 _LEAST_NAMED_SHARE = 0.1  # Of the gain, for lines to be worth a mention.
 _LEAST_RARE_GAP_MS = 20  # A profiler can stall a step for a few milliseconds.
 # Inductor's generated code, and Lightning's calls of autograd and of the optimizer.
-_LAUNCHES_KERNELS = re.compile(r"\bc[a-z2-7]{51}\.py:|^(module|precision|amp)\.py:\d+ in (backward|optimizer_step)$")
+_LAUNCHES_KERNELS = re.compile(
+    rf"\b{markers.INDUCTOR_FILE}:|^(module|precision|amp)\.py:\d+ in (backward|optimizer_step)$"
+)
 _SPEED_UP_LINE = (
     "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
     "If it loops over a tensor's elements, write it as tensor operations."

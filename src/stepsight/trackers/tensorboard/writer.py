@@ -7,6 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 
+def is_closed(writer: Any) -> bool:
+    """Whether it is a `SummaryWriter` after its `close`."""
+    return getattr(writer, "all_writers", ()) is None
+
+
 class FolderWriter:
     """Has a `SummaryWriter`'s methods. Each event goes to the job's writer while that is open, and else to another."""
 
@@ -25,7 +30,7 @@ class FolderWriter:
 
     def _call(self, method: str, *args: Any) -> None:
         """A closed writer would open itself again, and with `purge_step` hide what the user has logged."""
-        if self._jobs_writer is not None and getattr(self._jobs_writer, "all_writers", ()) is not None:
+        if self._jobs_writer is not None and not is_closed(self._jobs_writer):
             with suppress(OSError):  # The job is in the middle of closing it.
                 getattr(self._jobs_writer, method)(*args)
                 return
