@@ -173,6 +173,36 @@ def test_a_script_that_fails_in_its_window_keeps_it_and_its_own_status():
     assert "mat1 and mat2 shapes" in said
 
 
+def test_a_thread_can_fetch_and_run_a_backward_pass_while_another_exports():
+    job = """
+        import torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def train():
+            for batch in torch.utils.data.DataLoader(torch.ones(10, 4)):
+                model(batch).sum().backward()
+                optimizer.step()
+
+        def fetch_and_differentiate():
+            (batch,) = torch.utils.data.DataLoader(torch.ones(1, 4))
+            batch.requires_grad_().sum().backward()
+            print(batch.grad.tolist())
+
+        class Exported(torch.nn.Module):
+            def forward(self, x):
+                ThreadPoolExecutor().submit(fetch_and_differentiate).result()
+                return x + 1
+
+        train()
+        torch.export.export(Exported(), (torch.ones(2),), strict=False)
+    """
+    assert set(profile(PYTHON, script(job)).stdout.splitlines()) == {"[[1.0, 1.0, 1.0, 1.0]]"}
+    assert spans() == [(3, 4)]
+
+
 def test_stop_after_window_ends_a_plain_loop():
     profile(PYTHON, JOB, "plain", flags=(*WINDOW, "--stop-after-window"))
     assert spans() == [(3, 4)]

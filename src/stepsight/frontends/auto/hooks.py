@@ -114,8 +114,9 @@ class Hooks:
         self, owner: Any, name: str, before: _Event = _ignore, after: _Event = _ignore, *, is_backward: bool = False
     ) -> None:
         """`before` gets the listener and the call's arguments, and `after` gets the call's result between those."""
-        function, uncompiled = getattr(owner, name), sys.modules["torch"].compiler.disable
-        tell = uncompiled(self._tell)
+        from torch._dynamo.decorators import skip
+
+        function, tell = getattr(owner, name), sys.modules["torch"].compiler.disable(self._tell)
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -137,7 +138,8 @@ class Hooks:
                 if is_told:
                     tell(after, result, *args, **kwargs)
 
-        setattr(owner, name, uncompiled(wrapper, recursive=False))
+        # `torch.compiler.disable(recursive=False)` would raise in the job while any thread is in `torch.export`.
+        setattr(owner, name, skip(wrapper))
 
     def _tell(self, event: _Event, /, *args: Any, **kwargs: Any) -> None:
         if (listener := self.listener) is None or listener.thread != get_ident():
