@@ -203,6 +203,25 @@ def test_a_thread_can_fetch_and_run_a_backward_pass_while_another_exports():
     assert spans() == [(3, 4)]
 
 
+def test_a_loop_with_no_module_is_found_on_another_thread_than_its_optimizers():
+    job = """
+        import threading, torch
+
+        weight = torch.ones(4, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+
+        def train():
+            for _ in range(10):
+                weight.square().sum().backward()
+                optimizer.step()
+
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+    """
+    profile(PYTHON, script(job))
+    assert (spans(), whole_run()["steps"]) == ([(3, 4)], 10)
+
+
 def test_stop_after_window_ends_a_plain_loop():
     profile(PYTHON, JOB, "plain", flags=(*WINDOW, "--stop-after-window"))
     assert spans() == [(3, 4)]

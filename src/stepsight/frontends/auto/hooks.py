@@ -27,11 +27,13 @@ class Listener(Protocol):
 
     Attributes:
         thread: The only one whose events it gets.
+        takes_any_thread: If it does, a thread that begins an update becomes its `thread`.
         wants_phases: If it doesn't, it gets `add_backward_passes` later in place of each pass's edges, and no
             `begin_update`. That spares each step some calls.
     """
 
     thread: int
+    takes_any_thread: bool
     wants_phases: bool
 
     def fail(self, error: Exception) -> None: ...
@@ -82,6 +84,8 @@ class Hooks:
         def before_update(optimizer: Any, args: object, kwargs: object) -> None:
             if is_traced() or self._updating is not None or (listener := self.listener) is None:
                 return
+            if listener.takes_any_thread:
+                listener.thread = get_ident()
             if listener.wants_phases:
                 tell(self._begin_update, optimizer)
             elif listener.thread == get_ident():

@@ -28,6 +28,7 @@ class PhaseMarker:
     def __init__(self, driver: StepDriver) -> None:
         self.driver = driver
         self.thread = get_ident()
+        self.takes_any_thread = False
         self.wants_phases = True
         self.passes = LoaderPasses()
         self.has_trained = False

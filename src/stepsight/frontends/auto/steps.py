@@ -26,6 +26,7 @@ class StepFinder(PhaseMarker):
 
     def __init__(self, driver: StepDriver) -> None:
         super().__init__(driver)
+        self.takes_any_thread = True  # Until a step begins. The optimizer may have been made on another thread.
         self.steps_done = 0
         self._optimizers: set[int] = set()  # The ids of those that have made an update.
         self._closing_optimizer: int | None = None  # The one whose update is the last of a step.
@@ -136,7 +137,7 @@ class StepFinder(PhaseMarker):
             self._begin_first_step()
 
     def _begin_first_step(self) -> None:
-        self.thread = get_ident()  # The optimizer may have been made on another.
+        self.thread = get_ident()
         self._begin_step()
         self._set_phase("forward")
 
@@ -144,6 +145,7 @@ class StepFinder(PhaseMarker):
         if self.driver.ranges.in_step:
             return
         if not self.steps_done:
+            self.takes_any_thread = False
             self.stop_following_model()
         self.driver.begin_next_step()
         self._reset_step()
