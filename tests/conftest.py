@@ -2,6 +2,7 @@ import json
 import os
 import runpy
 import secrets
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from stepsight.system.tools import find_tool
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # Test modules are imported before any fixture runs.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Tests share the cores, and idle OpenMP threads spin.
     os.environ["OMP_NUM_THREADS"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it, and so would its jobs.
 
 FAILURE_LOG = Path(__file__).with_name("failure_log")
 runpy.run_path(str(FAILURE_LOG / "sitecustomize.py"))

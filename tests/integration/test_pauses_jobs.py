@@ -152,7 +152,6 @@ def test_a_signal_that_comes_during_a_collection_is_not_lost(name, ending):
         import _thread, functools, gc, signal, sys, time, stepsight
 
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
         class Cycle:
             __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.{name}))  # Runs no Python.

@@ -120,7 +120,6 @@ def test_ctrl_c_during_a_collection_still_ends_the_job():
     """The finalizer is built in, so the first Python code after the signal would be a callback's."""
     job = script("""
         import ctypes, functools, gc, signal, stepsight
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
         class Interrupts:
             __del__ = staticmethod(functools.partial(getattr(ctypes.PyDLL(None), "raise"), int(signal.SIGINT)))
         with stepsight.Profiler(skip=None) as profiler:
