@@ -5,7 +5,9 @@ import json
 import random
 import re
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -18,6 +20,7 @@ from transformers import TrainerCallback
 from stepsight import Profiler, huggingface, lightning, markers, profiled
 from stepsight.capture.line_sampler import LineSampler
 from stepsight.report.terminal import render_text
+from stepsight.system.wakeups import StopEvent, urgent_tasks
 
 NUMBERS = random.Random(0).choices(range(10**9), k=200_000)
 
@@ -76,6 +79,31 @@ def sample(line, taken, late_ms=0):
 def test_the_time_goes_to_the_line_that_takes_it_even_if_that_holds_the_gil(function):
     times = sampled(function)
     assert max(times, key=times.get) == first_line(function)
+
+
+def test_a_late_sample_is_taken_once_by_whichever_of_stepsights_threads_wakes_first():
+    """Any of these could otherwise hand the GIL back to the job before the sampler has had it."""
+    stopping, late = StopEvent(), []
+
+    def poll():
+        while not stopping.wait(0.01):
+            pass
+
+    def on_line(line, late_ns):
+        if line == first_line(sorts) and late_ns > 20e6:
+            late.append(threading.current_thread().name)
+
+    with ThreadPoolExecutor(thread_name_prefix="poller") as pool:
+        for _ in range(4):
+            pool.submit(poll)
+        sampler = LineSampler(on_line)
+        for _ in range(15):
+            sorts()
+        sampler.stop()
+        stopping.set()
+    assert 13 <= len(late) <= 17  # A busy machine can make any sample late.
+    assert any(name.startswith("poller") for name in late)
+    assert not urgent_tasks
 
 
 def test_work_that_only_one_timed_step_does_is_named():

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from stepsight.capture import device
 from stepsight.system.memory import heap_bytes
 from stepsight.system.messages import attempt_quietly
+from stepsight.system.wakeups import StopEvent
 
 SPENT = "the window reached its memory limit, max_memory_gb"
 
@@ -51,7 +52,7 @@ class StepBudget:
     def __init__(self, max_memory_gb: float | None) -> None:
         self._limit = math.inf if max_memory_gb is None else max_memory_gb * _TRAINING_BYTES_PER_GB
         self._gpus = device.in_use()
-        self._stopping = threading.Event()
+        self._stopping = StopEvent()
         self._thread: threading.Thread | None = None
         self.is_spent = self.timed_steps_have_operators = False
 

@@ -12,6 +12,7 @@ from stepsight import markers
 from stepsight.live import nvml as nvml_cards
 from stepsight.live.gpus import job_gpus
 from stepsight.system.messages import attempt_quietly
+from stepsight.system.wakeups import StopEvent
 
 PERIOD_S = 0.025
 MAX_READINGS = 200  # The latest are kept.
@@ -32,7 +33,7 @@ class ClockWatch:
         self._nvml: Any = nvml_cards.load() if gpus else None
         cards = (nvml_cards.locate(self._nvml, gpu).card for gpu in gpus)
         self._cards = [(card, deque[_Reading](maxlen=MAX_READINGS)) for card in cards if card is not None]
-        self._stopping = threading.Event()
+        self._stopping = StopEvent()
         self._thread = threading.Thread(target=self._run, name="stepsight-clocks", daemon=True)
 
     def start(self) -> None:

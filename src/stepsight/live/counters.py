@@ -13,6 +13,7 @@ from stepsight.live.reading import Activity
 from stepsight.live.sources import Source, Sources
 from stepsight.live.spans import SHORTEST_S, TICK_S
 from stepsight.system.messages import Warner
+from stepsight.system.wakeups import StopEvent, run_urgent_tasks
 
 _ANSWER_WAIT_S = 0.5
 
@@ -27,7 +28,7 @@ class Counters:
         self._sources, self._warner, self._retry_s = sources, warner, retry_s
         self._requests: Queue[_Answer | None] = Queue()  # None only wakes the thread.
         self._ready_at = math.inf  # From when the source has something to give.
-        self._stopping = threading.Event()
+        self._stopping = StopEvent()
         self._thread = threading.Thread(target=self._run, name="stepsight-counters", daemon=True)
 
     def __enter__(self) -> None:
@@ -73,6 +74,7 @@ class Counters:
                 answer = self._requests.get(timeout=TICK_S)
             except Empty:
                 answer = None
+            run_urgent_tasks()
             source.poll()
             if answer is not None:
                 answer.put(source.take())

@@ -22,6 +22,7 @@ from stepsight.live.reading import Reading, StepFigures
 from stepsight.live.sources import Sources
 from stepsight.live.spans import TICK_S, Moment, Spans
 from stepsight.system.messages import Warner
+from stepsight.system.wakeups import StopEvent
 
 if TYPE_CHECKING:
     from stepsight.live.endpoint import Endpoint
@@ -49,7 +50,7 @@ class Monitor:
         self._launch = launch
         self._has_steps = False
         self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
+        self._stopping = StopEvent()
         self._endpoint: Endpoint | None = None
         self._history: History | None = None  # Only where the readings are logged.
         self._summary: Summary | None = None  # The latest window's.
@@ -73,7 +74,7 @@ class Monitor:
             if every_s or open_endpoint:
                 if not rank and self._history is None:
                     self._history = History(self._out_dir)
-                self._stopping = threading.Event()
+                self._stopping = StopEvent()
                 arguments = (every_s, counters, open_endpoint, self._stopping)
                 run = self._warner.attempt("take live readings")(self._run)
                 thread = threading.Thread(target=run, args=arguments, name="stepsight-live", daemon=True)

@@ -12,6 +12,7 @@ from stepsight.live.dcgm.source import shown
 from stepsight.live.nvml import Place
 from stepsight.live.reading import Activity, mean
 from stepsight.system.messages import Warner
+from stepsight.system.wakeups import StopEvent
 
 POLL_S = 1
 STALE_AFTER_S = 2 * POLL_S
@@ -26,7 +27,7 @@ class ExporterSource:
         self._polls: deque[tuple[str, Activity]] = deque()
         self._latest: dict[str, Activity] = {}
         self._stale_at = 0.0
-        self._closed = threading.Event()
+        self._closed = StopEvent()
         threading.Thread(target=self._run, name="stepsight-dcgm", daemon=True).start()
 
     def poll(self) -> None:

@@ -24,6 +24,7 @@ from stepsight.live.run.memory import read_memory
 from stepsight.summary.run import Run
 from stepsight.system.messages import Warner
 from stepsight.system.stacks import innermost_frames
+from stepsight.system.wakeups import StopEvent
 
 LOOK_S = 0.047  # Not a round number, so that the looks don't keep time with the job.
 _FIRST_SAVE_S, _LATER_SAVE_S = 0.25, 3.0
@@ -53,7 +54,7 @@ class RunClock:
         self._on_collection = collector_callback(self.note)
         self._books = Books(perf_counter(), stage)
         self._lock = threading.Lock()  # For the books.
-        self._stopped = threading.Event()
+        self._stopped = StopEvent()
         self._threads: list[threading.Thread] = []
         self._file: RunFile | None = None
         self._final: Run | None = None
@@ -68,7 +69,7 @@ class RunClock:
         """Call from the thread that runs the steps, as the first begins."""
         if self._stopped.is_set():
             self._events.clear()
-            self._books, self._stopped, self._final = Books(perf_counter(), self._stage), threading.Event(), None
+            self._books, self._stopped, self._final = Books(perf_counter(), self._stage), StopEvent(), None
         self._file, self._alerts = RunFile(out_dir), alerts
         self._books.on_lap = alerts.add_lap if alerts else None
         thread = listeners[self.note] = threading.get_ident()

@@ -28,6 +28,7 @@ from stepsight.session.window import Window
 from stepsight.system.generators import running_loop
 from stepsight.system.messages import Warner
 from stepsight.system.polling import wait_until
+from stepsight.system.wakeups import run_urgent_tasks
 from stepsight.trackers.wandb.own_run import OwnRun
 
 LONE_CALL_WAIT_S = 0.1
@@ -215,6 +216,7 @@ class CallDriver:
             request = None
             with suppress(queue.Empty):
                 request = self._requests.get(timeout=_RECORDING_TICK_S if session.window else _TICK_S)
+            run_urgent_tasks()
             with self._warner.attempt("profile calls"):
                 self._handle(request)
             if request is not None:
