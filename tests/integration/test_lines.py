@@ -189,15 +189,19 @@ def test_a_hold_of_the_gil_that_began_while_the_gpu_was_busy_counts_for_its_gap(
     assert finding.evidence["line"] == "a.py:1 in slow"
 
 
-def test_a_rare_gap_that_the_baseline_missed_counts_over_all_the_steps_that_were_timed():
+@pytest.mark.parametrize(("gap_ms", "share"), [(90, 37), (300, 67)])
+def test_a_rare_gap_that_the_baseline_missed_counts_over_all_the_steps_that_were_timed(gap_ms, share):
     events = [own(markers.window_mark(baseline_ms=10, baseline_blocks_ms=",".join(["10"] * 10)), -1)]
-    for number, start in enumerate([0, 10, 20, 120, 130]):
-        events += [own("step", start, start + (100 if number == 2 else 10), number)]
+    for number, start in enumerate([0, 10, 20, 30 + gap_ms, 40 + gap_ms]):
+        events += [own("step", start, start + 10 + gap_ms * (number == 2), number)]
         events += [kernel(start, start, start + 10, GEMM)]
-    summary = analyse(*events, sample("a.py:1 in log", 119.9, late_ms=90))
+    summary = analyse(*events, sample("a.py:1 in log", 29.9 + gap_ms, late_ms=gap_ms))
     (finding,) = summary.findings
     assert finding.evidence["line"] == "a.py:1 in log"
-    assert summary.per_step(finding.lost_ms) == pytest.approx(90 / 15, rel=0.02)
+    assert summary.per_step(finding.lost_ms) == pytest.approx(gap_ms / 15, rel=0.02)
+    assert (finding.lost_pct, summary.attainable_step_ms) == pytest.approx((share, 10), abs=0.6)
+    assert f"{finding.lost_pct:.0f}% of the mean step" in render_text(summary)
+    assert "leaves out profiler overhead" not in finding.message
 
 
 def test_a_hold_too_brief_to_stop_is_not_blamed_on_the_next_line():

@@ -66,11 +66,13 @@ def gain(summary: Summary, finding: Finding) -> str:
 def share(summary: Summary, finding: Finding) -> str:
     if not (finding.lost_ms > 0 and finding.lost_pct):
         return ""
-    lost_pct = finding.lost_pct
-    if step_ms := summary.unprofiled.step_ms:
+    lost_pct, is_rare = finding.lost_pct, "rare_ms" in finding.evidence
+    if (step_ms := summary.unprofiled.step_ms) and not is_rare:
         lost_pct = 100 * (summary.per_step(finding.lost_ms) or 0) / step_ms
     if summary.window_ms is None:
         whole = "kernel time"
+    elif is_rare:
+        whole = "the mean step"
     elif summary.unit == "step":
         whole = headline_span(summary)
     else:

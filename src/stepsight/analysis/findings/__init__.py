@@ -94,6 +94,6 @@ def _finding(rule: Rule, claim: Claim, whole_ms: float) -> Finding:
         message=claim.message,
         fix=claim.fix,
         title=claim.title,
-        lost_pct=pct(float(claim.lost_ms), whole_ms),
+        lost_pct=pct(float(claim.lost_ms), whole_ms + claim.rare_ms),
         evidence={key: round(float(n), 4) if isinstance(n, float) else n for key, n in claim.evidence.items()},
     )

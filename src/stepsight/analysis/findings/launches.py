@@ -26,6 +26,10 @@ _SPEED_UP_LINE = (
     "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
     "If it loops over a tensor's elements, write it as tensor operations."
 )
+_RARE_GAP = (
+    " The unprofiled steps lost less time this way, so the gain is the mean over those and the timed ones. "
+    "The figure for profiler overhead includes the gap."
+)
 _FIND_HOST_CODE = (
     "Do CPU work such as metrics, logging or preprocessing less often, or move it to a worker. "
     'Mark suspects with `with stepsight.annotate("name"):` to see which one it is.'
@@ -43,6 +47,7 @@ def launch_bound(facts: Facts) -> Claim | None:
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
     recorded_ms = losses.starved_ms * in_long * sum(line.share for line in lines)
     at_lines_ms = max(min(recorded_ms, real_ms), _rare_gap_ms(facts, long, recorded_ms))
+    in_baseline_ms = max(losses.launch_ms, min(recorded_ms, real_ms))
     if not (lost_ms := max(losses.launch_ms, at_lines_ms)):
         return None
     idle_ms = losses.starved_ms if losses.profiler_ms is None else lost_ms  # As the headline has it.
@@ -62,7 +67,11 @@ def launch_bound(facts: Facts) -> Claim | None:
         _describe_small_kernels(claim, facts)
     if lines and at_lines_ms >= _LEAST_NAMED_SHARE * lost_ms:
         _name_lines(claim, facts, lines, at_lines_ms)
-    claim.message += facts.profiler_caveat()
+    if lost_ms > in_baseline_ms:
+        claim.evidence["rare_ms"] = lost_ms - in_baseline_ms
+        claim.message += _RARE_GAP
+    else:
+        claim.message += facts.profiler_caveat()
     return claim
 
 

@@ -74,7 +74,7 @@ def attainable_ms(claims: Claims, facts: Facts, whole_ms: float) -> float:
         working_ms, most_ms = working_ms + gain.kernel_ms, gain.most_ms
     if any(rule.id == "launch-bound" for rule, _ in claims):  # Its fix takes the host's pace out of the way.
         most_ms = math.inf
-    best_ms = max((claim.lost_ms for _, claim in claims), default=0)
+    best_ms = max((claim.lost_ms - claim.rare_ms for _, claim in claims), default=0)
     return max(whole_ms - max(idle_ms + min(working_ms, most_ms), best_ms), 0)
 
 

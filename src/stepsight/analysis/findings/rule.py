@@ -44,6 +44,11 @@ class Claim:
     gpu_only: bool = False  # The fix shortens only the GPU's work, so the gain ends where the host becomes the limit.
     saving: Saving | None = None  # For a fix that shortens kernels: which ones. That tells which gains overlap.
 
+    @property
+    def rare_ms(self) -> float:
+        """The part of the gain that is in a gap which the unprofiled steps missed. It comes on top of their time."""
+        return float(self.evidence.get("rare_ms", 0))
+
 
 @dataclass
 class Facts:
