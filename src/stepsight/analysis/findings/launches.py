@@ -80,7 +80,8 @@ def _rare_gap_ms(facts: Facts, long: dict[int, Intervals], recorded_ms: float) -
     steps, holding = facts.summary.steps, _steps_holding(facts, long)
     if not (steps.count and holding and holding <= steps.count / 2 and recorded_ms >= holding * _LEAST_RARE_GAP_MS):
         return 0
-    return recorded_ms * steps.count / (steps.count + len(steps.baseline_blocks_ms or ()))
+    timed_share = steps.count / (steps.count + len(steps.baseline_blocks_ms or ()))
+    return recorded_ms * timed_share
 
 
 def _describe_small_kernels(claim: Claim, facts: Facts) -> None:
