@@ -49,18 +49,19 @@ class LineSampler:
 
     def _run(self) -> None:
         urgent_tasks.add(self._sample_if_due)
-        for count in itertools.count():
-            period_ns = markers.LINE_PERIOD_NS * 2 ** (count // _SAMPLES_AT_ONE_RATE)
-            self._due_ns = time.perf_counter_ns() + period_ns
-            if self._running.acquire(timeout=period_ns / 1e9):
-                break
-            self._sample_if_due()
+        with attempt_quietly("sample the job's line"):
+            for count in itertools.count():
+                period_ns = markers.LINE_PERIOD_NS * 2 ** (count // _SAMPLES_AT_ONE_RATE)
+                self._due_ns = time.perf_counter_ns() + period_ns
+                if self._running.acquire(timeout=period_ns / 1e9):
+                    break
+                self._sample_if_due()
         urgent_tasks.discard(self._sample_if_due)
         with self._sampling:  # Another thread may be taking the last sample.
             self._due_ns = None
 
     def _sample_if_due(self) -> None:
-        with self._sampling, attempt_quietly("sample the job's line"):
+        with self._sampling:
             if self._due_ns is not None and (late_ns := time.perf_counter_ns() - self._due_ns) >= 0:
                 self._due_ns = None
                 self._sample(late_ns)

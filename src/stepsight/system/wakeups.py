@@ -10,14 +10,16 @@ import threading
 from collections.abc import Callable
 
 from stepsight.system.forks import in_forked_children
+from stepsight.system.messages import attempt_quietly
 
-urgent_tasks: set[Callable[[], None]] = set()  # They must be brief, and raise nothing.
+urgent_tasks: set[Callable[[], None]] = set()  # They must be brief.
 
 
 def run_urgent_tasks() -> None:
     """A thread that wakes now and then beside the job calls this first."""
     for task in tuple(urgent_tasks):
-        task()
+        with attempt_quietly("do another thread's urgent task"):
+            task()
 
 
 class StopEvent(threading.Event):
