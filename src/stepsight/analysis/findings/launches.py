@@ -46,8 +46,8 @@ def launch_bound(facts: Facts) -> Claim | None:
     # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
     recorded_ms = losses.starved_ms * in_long * sum(line.share for line in lines)
-    at_lines_ms = max(min(recorded_ms, real_ms), _rare_gap_ms(facts, long, recorded_ms))
-    in_baseline_ms = max(losses.launch_ms, min(recorded_ms, real_ms))
+    usual_at_lines_ms = min(recorded_ms, real_ms)
+    at_lines_ms = max(usual_at_lines_ms, _rare_gap_ms(facts, long, recorded_ms))
     if not (lost_ms := max(losses.launch_ms, at_lines_ms)):
         return None
     idle_ms = losses.starved_ms if losses.profiler_ms is None else lost_ms  # As the headline has it.
@@ -67,8 +67,8 @@ def launch_bound(facts: Facts) -> Claim | None:
         _describe_small_kernels(claim, facts)
     if lines and at_lines_ms >= _LEAST_NAMED_SHARE * lost_ms:
         _name_lines(claim, facts, lines, at_lines_ms)
-    if lost_ms > in_baseline_ms:
-        claim.evidence["rare_ms"] = lost_ms - in_baseline_ms
+    if (rare_ms := lost_ms - max(losses.launch_ms, usual_at_lines_ms)) > 0:
+        claim.evidence["rare_ms"] = rare_ms
         claim.message += _RARE_GAP
     else:
         claim.message += facts.profiler_caveat()
