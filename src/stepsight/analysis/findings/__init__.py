@@ -48,7 +48,7 @@ def add_findings(facts: Facts) -> None:
     whole_ms = window_ms if losses is None else losses.unprofiled_ms
     if summary.unprofiled.step_ms and summary.steps.count:
         whole_ms = summary.unprofiled.step_ms * summary.steps.count
-    least_ms = (window_ms - (0 if losses is None else losses.rare_ms)) * QUIET_BELOW_PCT / 100
+    least_ms = (window_ms - (0 if losses is None else losses.one_off_ms)) * QUIET_BELOW_PCT / 100
 
     found = _run_rules(facts)
     claims = [(rule, claim) for rule, claim in found.items() if claim is not None]

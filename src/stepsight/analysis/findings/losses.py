@@ -40,7 +40,7 @@ class Losses:
 
     starved_ms: float  # Idle for want of a launch, as recorded.
     unseen_ms: float  # Idle while the host, or work that it had launched, waited for the GPU.
-    rare_ms: float  # Idle in pauses that other steps don't have, which no finding gets.
+    one_off_ms: float  # Idle in pauses that other steps don't have, which no finding gets.
     exposed_copy_pct: float  # The share of pinned copies' time that no kernel hid.
     profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
     unprofiled_ms: float  # The window without it.
@@ -105,9 +105,9 @@ def find_losses(capture: Capture, scope: Scope, summary: Summary, parts: dict[in
         launch_ms=launch,
         starved_ms=mean["starved"],
         unseen_ms=mean["unseen"],
-        rare_ms=mean["rare"],
+        one_off_ms=mean["one_off"],
         exposed_copy_pct=100 * mean["pinned"] / (mean["all_pinned"] or 1),
-        profiler_ms=None if unprofiled is None else max(mean["open"] - whole - mean["rare"], 0),
+        profiler_ms=None if unprofiled is None else max(mean["open"] - whole - mean["one_off"], 0),
         unprofiled_ms=whole,
         doubtful_ms=max(mean["host"] - host, 0) if unprofiled is None else 0,
         slack_ms=math.inf if scope.step_ranges is None else max(whole - host, 0),
@@ -156,7 +156,7 @@ def _on_one_gpu(
     recurring = {kind: pauses.recurring_ns(kind, intersect(starved, spans), process) for kind, spans in paused.items()}
     return {
         **recurring,
-        "rare": max(overlap(starved, span) - overlap(starved, unpaused) - sum(recurring.values()), 0),
+        "one_off": max(overlap(starved, span) - overlap(starved, unpaused) - sum(recurring.values()), 0),
         "open": length(active),
         "computing": computing,
         "working": computing + overlap(cut.copy, active),
