@@ -149,8 +149,10 @@ def test_one_recompilation_is_named_but_is_not_a_cost_of_every_step():
     during = window([10, 40, 10], trickle, recompiled(20, 30), baseline=[10] * 10)
     assert gains(during) == {"launch-bound": 6, "recompilation": 0}
     before = window([10] * 3, trickle, recompiled(-950, 900, baseline_step_ms=90), baseline=[910] + [10] * 9)
-    assert gains(before) == {"launch-bound": 6, "recompilation": 0}
-    assert "raise `skip`" in before.findings[1].message
+    assert (gains(before), before.unprofiled.step_ms) == ({"launch-bound": 6}, 10)
+    too_few_to_tell = window([10] * 3, trickle, recompiled(-950, 900, baseline_step_ms=450), baseline=[910, 10])
+    assert gains(too_few_to_tell) == {"launch-bound": 6, "recompilation": 0}
+    assert "raise `skip`" in too_few_to_tell.findings[1].message
 
 
 def test_recording_a_cuda_graph_of_an_earlier_recompilation_is_none_itself():

@@ -12,6 +12,7 @@ from stepsight import markers
 from stepsight.analysis.calls import Calls
 from stepsight.analysis.intervals import covering, elapsed, intersect, length, subtract
 from stepsight.analysis.noise import Sampling, median_error_pct
+from stepsight.analysis.step_times import step_of, step_times
 from stepsight.analysis.steps import Scope
 from stepsight.analysis.units import duration, ms
 from stepsight.readers.operators import OPTIMIZER_STEP
@@ -46,13 +47,13 @@ def spread_of(scope: Scope, summary: Summary) -> Spread | None:
         return None
     steps, count = scope.step_ranges, scope.steps.count
     ranges = scope.counted.ranges
-    kernel_steps = _step_of(scope.counted.kernels, steps, "launched")
+    kernel_steps = step_of(scope.counted.kernels, steps, "launched")
     is_optimizer = rows_named(ranges, lambda name: name == markers.OPTIMIZER or name.startswith(OPTIMIZER_STEP))
-    optimized = np.isin(np.arange(count), _step_of(ranges[is_optimizer], steps, "start"))
+    optimized = np.isin(np.arange(count), step_of(ranges[is_optimizer], steps, "start"))
     launches = _if_periodic(np.bincount(kernel_steps, minlength=count))
     kinds = 2 * launches + np.where(optimized, 1, 0)  # One kind for each pair of the two.
     sampling = Sampling(kinds)
-    times = _step_times(scope, steps, count)
+    times = step_times(scope.counted, steps, scope.window)
     spread = Spread(
         step_ms=[ms(run.mean()) for run in np.array_split(times, min(count, MAX_STEPS))],
         optimizer_steps=int(optimized.sum()) or None,
@@ -67,25 +68,6 @@ def spread_of(scope: Scope, summary: Summary) -> Spread | None:
         spread.baseline_error_pct = baseline.error_pct(np.array(blocks))
     _add_phases(spread, scope, steps, sampling, list(summary.phases))
     return spread
-
-
-def _step_of(rows: pd.DataFrame, steps: pd.DataFrame, column: str) -> _Times:
-    """The place in the window of the step in which each row's time falls, or UNKNOWN. Processes share places."""
-    places, times = np.full(len(rows), UNKNOWN), rows[column].to_numpy()
-    for process, own in steps.groupby("process"):
-        mine = (rows["process"] == process).to_numpy()
-        found = np.searchsorted(own["start"], times[mine], side="right") - 1
-        places[mine] = np.where(times[mine] < own["end"].to_numpy()[found], found, UNKNOWN)
-    return places
-
-
-def _step_times(scope: Scope, steps: pd.DataFrame, count: int) -> _Times:
-    """The window, cut where each step was done on both host and GPU. The host's ranges alone can run far ahead."""
-    done = np.full(count, scope.window[0, 0])
-    np.maximum.at(done, steps.groupby("process").cumcount().to_numpy(), steps["end"].to_numpy())
-    for work in scope.counted.work:
-        np.maximum.at(done, _step_of(work, steps, "launched"), work["end"].to_numpy())
-    return np.diff(elapsed(scope.window, np.maximum.accumulate(done)), prepend=0)
 
 
 def _if_periodic(launches: _Times) -> _Times:

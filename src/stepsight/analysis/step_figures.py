@@ -5,9 +5,11 @@ from __future__ import annotations
 import pandas as pd
 
 from stepsight import markers
+from stepsight.analysis.baseline import read_baseline
 from stepsight.analysis.intervals import Intervals, length
+from stepsight.analysis.step_times import step_times
 from stepsight.analysis.units import ms, pct
-from stepsight.readers.tables import UNKNOWN
+from stepsight.readers.tables import UNKNOWN, Capture, rows_named
 from stepsight.summary import Summary
 from stepsight.summary.figures import Steps
 from stepsight.summary.unprofiled import unprofiled_of
@@ -15,20 +17,30 @@ from stepsight.summary.unprofiled import unprofiled_of
 _MISFIT_PCT = 10  # A baseline that is further than this from what the window allows is not of like steps.
 
 
-def step_figures(steps: pd.DataFrame, opens: pd.DataFrame, window: Intervals, notes: list[str]) -> Steps:
-    """`opens` are the marks with which windows began, whose facts hold the baseline."""
+def marks_of_kind(marks: pd.DataFrame, kind: str) -> pd.DataFrame:
+    """A mark's name is its kind, and then its facts."""
+    return marks[rows_named(marks, lambda name: name.partition(" ")[0] == kind)]
+
+
+def step_figures(
+    counted: Capture, steps: pd.DataFrame, marks: pd.DataFrame, window: Intervals, notes: list[str]
+) -> Steps:
+    """The facts of `marks` hold the baseline."""
+    opens, jobs = marks_of_kind(marks, markers.WINDOW), marks_of_kind(marks, markers.JOB)
     count = int(steps["process"].value_counts().max())
     first = int(steps["number"].iloc[0])
     facts = markers.window_facts(opens["name"].iloc[0]) if len(opens) else {}
+    job_facts = markers.window_facts(jobs["name"].iloc[0]) if len(jobs) else {}
+    baseline = read_baseline(job_facts | facts, (step_times(counted, steps, window) / 1e6).tolist(), notes)
     figures = Steps(
         first=None if first == UNKNOWN else first,
         count=count,
         mean_ms=ms(length(window) / count),
-        baseline_ms=markers.fact(facts, "baseline_ms", float),
+        baseline_ms=baseline.step_ms,
         paused_ms=ms((window[1:, 0] - window[:-1, 1]).sum()),
         stage=facts.get("stage"),
         global_step=markers.fact(facts, "global_step", int),
-        baseline_blocks_ms=markers.fact(facts, "baseline_blocks_ms", markers.times),
+        baseline_blocks_ms=baseline.blocks_ms,
     )
     if figures.first is None:
         notes.append("The step ranges carry no numbers, so the first step's number is unknown.")

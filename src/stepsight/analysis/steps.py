@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepsight import markers
 from stepsight.analysis.calls import Calls, find_calls
 from stepsight.analysis.intervals import Intervals, contains, covering, intersect, length, union
-from stepsight.analysis.step_figures import step_figures
+from stepsight.analysis.step_figures import marks_of_kind, step_figures
 from stepsight.analysis.units import ms
 from stepsight.analysis.window import find_window
 from stepsight.errors import StepsightError
@@ -76,7 +76,7 @@ def find_scope(capture: Capture, whole: bool, pattern: re.Pattern[str] | None, n
     if len(host) > 1:
         notes.append(f"{len(host)} processes mark steps: GPU figures are their sum, and CPU times their mean.")
     window, host_window = find_window(capture, counted, steps, marks, notes)
-    figures = step_figures(steps, _window_marks(marks), window, notes)
+    figures = step_figures(counted, steps, marks, window, notes)
     return Scope(counted, window, host, figures, step_ranges=steps, detail=detail, host_window=host_window)
 
 
@@ -127,13 +127,9 @@ def _outermost(ranges: pd.DataFrame) -> pd.DataFrame:
     return ranges[ranges["end"] > reach]
 
 
-def _window_marks(marks: pd.DataFrame) -> pd.DataFrame:
-    return marks[rows_named(marks, lambda name: name.partition(" ")[0] == markers.WINDOW)]
-
-
 def _in_windows(steps: pd.DataFrame, marks: pd.DataFrame, notes: list[str]) -> NDArray[np.bool_]:
     """nsys stops a few steps late and records every rank, so the window's own marks pick its steps."""
-    opens = _window_marks(marks)
+    opens = marks_of_kind(marks, markers.WINDOW)
     ends = marks[marks["name"] == markers.WINDOW_END]
     if opens.empty and ends.empty:
         return np.ones(len(steps), dtype=bool)

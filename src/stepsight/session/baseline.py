@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from stepsight.capture.gpu_clock import Interval, moment
 _KEPT_STEPS = 1000
 _MOST_BLOCKS = 20
 _KEPT_FETCHES = 64
+_KEPT_EARLIER_STEPS = 5
 
 
 def baseline_facts(times_ms: Sequence[float], average: Callable[[Sequence[float]], float]) -> dict[str, object]:
@@ -44,6 +46,7 @@ class Baseline:
 
     def __init__(self) -> None:
         self._times_ms: list[float] = []  # Of the latest baseline's steps.
+        self._earlier_slowest_ms: list[float] = []  # Among twice as many steps before those: do their stalls recur?
         self._ended_s: float | None = None  # When the last of those ended, on `perf_counter`.
         self._timed: deque[Interval] = deque(maxlen=_KEPT_STEPS)  # Since the last `update`.
         self._gpu: int | None = None
@@ -72,7 +75,10 @@ class Baseline:
     @property
     def facts(self) -> dict[str, object]:
         """What a window's mark says of the baseline."""
-        return baseline_facts(self._times_ms, fmean) | {"baseline_ended_s": self._ended_s}
+        return baseline_facts(self._times_ms, fmean) | {
+            "baseline_ended_s": self._ended_s,
+            "earlier_slowest_ms": markers.listed(self._earlier_slowest_ms) or None,
+        }
 
     def begin_step(self) -> None:
         """Call only for the steps that are to be timed on the GPU."""
@@ -119,9 +125,12 @@ class Baseline:
         The device must have been synchronized.
         """
         timed, ended_s = list(self._timed), self._last_step_ended or time.perf_counter()
+        cpu_clock_ms = [seconds * 1e3 for seconds in self._cpu_seconds]
         self._timed.clear()
         self._cpu_seconds.clear()
         self.pause()
         if times_ms := instead_ms or [step.ms for step in timed]:
             self._times_ms, self._ended_s = times_ms, ended_s
+            earlier_ms = cpu_clock_ms[-3 * len(times_ms) : -len(times_ms)]
+            self._earlier_slowest_ms = heapq.nlargest(_KEPT_EARLIER_STEPS, earlier_ms)
         return bool(times_ms)
