@@ -2,11 +2,12 @@
 
 import json
 import lzma
+import re
 from functools import cache
 from pathlib import Path
 
 import pytest
-from support import DATA
+from support import DATA, EXAMPLES
 
 from stepsight import compare, summarize
 from stepsight.report.view import verdict
@@ -56,6 +57,15 @@ def test_attention_that_compiling_sent_down_the_math_path_is_found():
     (found,) = window("bert-tf32.tuned").findings
     assert (found.id, found.evidence["shapes"]) == ("unfused-attention", "[64, 12, 512, 512]")
     assert "falls back to its math path, once it is compiled" in found.message
+
+
+def test_an_overlap_is_no_more_than_either_gain_where_the_cpu_limits_them():
+    summary = summarize(EXAMPLES / "recorded-gpt.pt.trace.json.xz")
+    message = finding(summary, "unfused-ops").message
+    assert "The CPU's speed limits the gain" in message
+    overlaps = {id: float(ms) for id, ms in re.findall(r"`([\w-]+)` \(([\d.]+) ms per step\)", message)}
+    assert overlaps.keys() == {"misaligned-matmul", "unfused-attention"}
+    assert overlaps == pytest.approx({id: gains(summary)[id] for id in overlaps}, abs=0.01)
 
 
 def test_gains_that_overlap_say_so_and_are_won_once():

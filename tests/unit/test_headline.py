@@ -143,3 +143,11 @@ def test_the_numbers_of_a_real_capture_add_up(name):
         else:
             totals = (summary.window_ms, summary.gpu.kernel_ms + summary.gpu.graph_ms)
             assert total[:2] == pytest.approx([summary.per_step(each) for each in totals], abs=0.005)
+
+
+@pytest.mark.parametrize(("kind", "explained"), [("DtoD (Device -> Device)", True), ("HtoD (Pinned -> Device)", False)])
+def test_copy_overhead_says_when_it_leaves_out_the_steps_copies(kind, explained):
+    summary = steps(20, lambda at: [copy(at, at, at + 2, kind), kernel(at, at + 2, at + 20, GEMM)])
+    (row,) = (row for row in headlines(summary) if row.label == "copy overhead")
+    assert row.value == ("0.0%" if explained else "10.0%")
+    assert row.detail.endswith("GPU-to-GPU copies don't count") == explained

@@ -23,6 +23,7 @@ from stepsight.summary.formats import (
 from stepsight.summary.headline import headline_figures, job_breakdown, profiler_overhead_ms, unprofiled_latency_ms
 from stepsight.summary.unprofiled import ACTIVITY_OF_KERNELS
 
+_NOTABLE_SHARE = 0.005  # Of the window. From here on, it shows among the parts of a step.
 TENSOR_CORE_WORDS = {True: "yes", False: "no", None: "unknown"}
 KINDS = {
     "tensor": "tensor-core kernels",
@@ -141,10 +142,12 @@ def _gpu_headlines(summary: Summary) -> list[Headline]:
         tensor_rows.append(Headline("tensor activity", as_pct(main.tensor_active_pct), _activity_detail(summary)))
     if summary.window_ms is None:
         return [Headline("kernel time", time, f"in {launches}, each run alone"), *tensor_rows]
+    copies_within_gpu = (copies.d2d.ms or 0) > _NOTABLE_SHARE * summary.window_ms
+    internal = "; GPU-to-GPU copies don't count" if copies_within_gpu else ""
     rows = [
         Headline("GPU busy", as_pct(main.gpu_busy_pct), f"of {span}; {launches}, taking {time}{summed}"),
         *tensor_rows,
-        Headline("copy overhead", as_pct(main.copy_overhead_pct), f"of {span}; {exposed}{summed}"),
+        Headline("copy overhead", as_pct(main.copy_overhead_pct), f"of {span}; {exposed}{summed}{internal}"),
     ]
     if ncu := summary.ncu:
         detail = f"of kernel time, in {ncu.launch_count} launches"

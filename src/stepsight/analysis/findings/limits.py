@@ -48,14 +48,15 @@ def yield_to_stalls(claims: Claims, facts: Facts, doubtful_ms: float, least_ms: 
 def mention_overlaps(claims: Claims, facts: Facts) -> None:
     """Tell each finding which others would win the same time."""
     savings = {rule.id: claim.saving.ms.clip(lower=0) for rule, claim in claims if claim.saving is not None}
+    gains_ms = {rule.id: claim.lost_ms for rule, claim in claims}  # Less than the saving where the CPU is the limit.
     shared: dict[str, dict[str, float]] = {id: {} for id in savings}
     for (one, its_ms), (other, others_ms) in combinations(savings.items(), 2):
         both_ms = np.minimum(its_ms, others_ms).sum()
         if both_ms > _OVERLAP_TO_MENTION * min(its_ms.sum(), others_ms.sum()):
-            shared[one][other] = shared[other][one] = both_ms * facts.kernel_scale
+            shared[one][other] = shared[other][one] = min(both_ms * facts.kernel_scale, gains_ms[one], gains_ms[other])
     for rule, claim in claims:
         if others := shared.get(rule.id):
-            listed = ", ".join(f"{code(id)} ({facts.time(min(ms, claim.lost_ms))})" for id, ms in others.items())
+            listed = ", ".join(f"{code(id)} ({facts.time(ms)})" for id, ms in others.items())
             claim.message += f" The gain overlaps with that of {listed}."
             claim.evidence["overlaps"] = ", ".join(others)
 
