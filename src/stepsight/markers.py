@@ -72,6 +72,11 @@ def facts_mark(name: str, /, **facts: object) -> str:
     return " ".join([name, *(f"{key}={value}" for key, value in facts.items() if value is not None)])
 
 
+def kind_of(mark: str) -> str:
+    """A mark's name is its kind, and then its facts."""
+    return mark.partition(" ")[0]
+
+
 def window_facts(text: str) -> dict[str, str]:
     return dict(word.split("=", 1) for word in text.split() if "=" in word)
 

@@ -13,14 +13,14 @@ _LEAST_STALL_MS = 20
 _ALIKE_WITHIN = 2  # Two steps are alike unless one takes this many times as long as the other.
 
 
-class Baseline(NamedTuple):
+class UnprofiledSteps(NamedTuple):
     """The mean of the unprofiled steps, and those steps one by one or in equal blocks."""
 
     step_ms: float | None
     blocks_ms: list[float] | None
 
 
-def read_baseline(facts: dict[str, str], timed_ms: list[float], notes: list[str]) -> Baseline:
+def read_baseline(facts: dict[str, str], timed_ms: list[float], notes: list[str]) -> UnprofiledSteps:
     """`facts` are those of the window's marks, and `timed_ms` has the times of its steps.
 
     A full garbage collection or a checkpoint can take as long as thirty steps. In a mean of ten, that would make the
@@ -29,7 +29,7 @@ def read_baseline(facts: dict[str, str], timed_ms: list[float], notes: list[str]
     mean_ms = markers.fact(facts, "baseline_ms", float)
     blocks = markers.fact(facts, "baseline_blocks_ms", markers.times)
     if not (mean_ms and blocks and timed_ms) or len(blocks) < _FEWEST_BLOCKS:
-        return Baseline(mean_ms, blocks)
+        return UnprofiledSteps(mean_ms, blocks)
 
     others = blocks.copy()
     others.remove(slowest_ms := max(blocks))
@@ -38,13 +38,13 @@ def read_baseline(facts: dict[str, str], timed_ms: list[float], notes: list[str]
     stall_ms = (slowest_ms - usual_ms) * steps_per_block
     stands_out = slowest_ms > _ALIKE_WITHIN * max(others) and stall_ms >= _LEAST_STALL_MS
     if not stands_out or _recurs(stall_ms, usual_ms, facts, timed_ms):
-        return Baseline(mean_ms, blocks)
+        return UnprofiledSteps(mean_ms, blocks)
 
     notes.append(
         f"The step time leaves out a stall of {as_duration(stall_ms / 1e3)}, which came once in the unprofiled steps "
         f"and not in the window. With it, their mean is {as_ms(mean_ms)}. If the job stalls often, raise count."
     )
-    return Baseline(round(usual_ms, 4), others)
+    return UnprofiledSteps(round(usual_ms, 4), others)
 
 
 def _recurs(stall_ms: float, usual_ms: float, facts: dict[str, str], timed_ms: list[float]) -> bool:

@@ -64,8 +64,8 @@ def open_at(spans: pd.DataFrame, times: ArrayLike) -> NDArray[np.int64]:
 
 def find_calls(marks: pd.DataFrame, notes: list[str]) -> Calls | None:
     """`marks` are stepsight's own, in order of time."""
-    words = {name: name.partition(" ")[0] for name in marks["name"].unique()}
-    marks = marks.assign(kind=marks["name"].map(words))
+    kinds = {name: markers.kind_of(name) for name in marks["name"].unique()}
+    marks = marks.assign(kind=marks["name"].map(kinds))
     windows = marks[marks["kind"] == markers.CALLS]
     if windows.empty:
         return None

@@ -80,7 +80,7 @@ class Job:
 
 def job_of(capture: Capture, scope: Scope, marks: list[str]) -> Job:
     """`marks` are the names that stepsight wrote, in order."""
-    facts = markers.window_facts(next((mark for mark in marks if mark.partition(" ")[0] == markers.JOB), ""))
+    facts = markers.window_facts(next((mark for mark in marks if markers.kind_of(mark) == markers.JOB), ""))
     is_compiled = markers.flag(facts, "compiled")
     if is_compiled is None and rows_named(scope.counted.kernels, lambda name: name.startswith(_INDUCTOR_KERNELS)).any():
         is_compiled = True

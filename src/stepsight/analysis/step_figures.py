@@ -18,8 +18,7 @@ _MISFIT_PCT = 10  # A baseline that is further than this from what the window al
 
 
 def marks_of_kind(marks: pd.DataFrame, kind: str) -> pd.DataFrame:
-    """A mark's name is its kind, and then its facts."""
-    return marks[rows_named(marks, lambda name: name.partition(" ")[0] == kind)]
+    return marks[rows_named(marks, lambda name: markers.kind_of(name) == kind)]
 
 
 def step_figures(

@@ -44,7 +44,7 @@ class Mark(NamedTuple):
 def marks_of(capture: Capture, scope: Scope, kind: str) -> Iterator[Mark]:
     """Those of the processes whose steps count."""
     ranges = capture.ranges
-    is_wanted = rows_named(ranges, lambda name: name.partition(" ")[0] in (kind, markers.NOW))
+    is_wanted = rows_named(ranges, lambda name: markers.kind_of(name) in (kind, markers.NOW))
     rows = ranges[is_wanted & ranges["own"] & ranges["process"].isin(scope.host)].sort_values("start", kind="stable")
     now: dict[int, int] = {}
     for name, process, end in rows[["name", "process", "end"]].itertuples(index=False):

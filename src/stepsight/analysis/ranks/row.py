@@ -69,7 +69,7 @@ def rank_row(rank: int, capture: Capture, scope: Scope, summary: Summary) -> Ran
 
 
 def _ended_early(capture: Capture) -> bool:
-    marks = {name.partition(" ")[0] for name in capture.ranges.loc[capture.ranges["own"], "name"].unique()}
+    marks = {markers.kind_of(name) for name in capture.ranges.loc[capture.ranges["own"], "name"].unique()}
     return markers.WINDOW in marks and markers.WINDOW_END not in marks
 
 

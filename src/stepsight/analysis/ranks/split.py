@@ -43,7 +43,7 @@ def ranks_in(capture: Capture, name: str) -> CaptureRanks:
 
 def _marked(capture: Capture) -> CaptureRanks | None:
     own = capture.ranges[capture.ranges["own"]]
-    marks = own[rows_named(own, lambda name: name.partition(" ")[0] in (markers.WINDOW, markers.RANK))]
+    marks = own[rows_named(own, lambda name: markers.kind_of(name) in (markers.WINDOW, markers.RANK))]
     processes, world_size = {}, None
     for name, process in zip(marks["name"], marks["process"], strict=True):
         facts = markers.window_facts(name)
