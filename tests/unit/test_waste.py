@@ -14,6 +14,7 @@ BF16, FP32 = "c10::BFloat16", "float"
 ADD = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)"
 SOFTMAX = "void (anonymous namespace)::softmax_warp_forward<float, float, float, 11, false, false>(float*)"
 TF32 = "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n_tilesize128x128x32_execute_kernel__5x_cublas"
+MISALIGNED = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_256x128_nn_align1>(int)"
 TO_NHWC = "void cudnn::engines_precompiled::nchwToNhwcKernel<__nv_bfloat16>(int)"
 CONVOLVE = "sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc_execute_kernel__5x_cudnn"
 FOREACH = "void at::native::multi_tensor_apply_kernel<at::native::{}>(int)"
@@ -124,6 +125,19 @@ def test_channels_last_is_offered_where_it_would_end_the_conversions():
     assert gains(job(*convolution([8, 3, 224, 224], [768, 3, 16, 16]))) == {}
     in_1d = job(*convolution([8, 64, 1, 999], [64, 64, 1, 3]), around=[("aten::conv1d", 0, 1, {})])
     assert gains(in_1d) == {}
+
+
+@pytest.mark.parametrize(
+    ("id", "slow"),
+    [
+        ("misaligned-matmul", [op("aten::mm", [SQUARE, [8192, 8191]], MISALIGNED, 11.54)]),
+        ("memory-format", convolution([8, 64, 56, 56], [64, 64, 3, 3]) * 10),
+    ],
+)
+def test_the_compilers_other_gains_lead_only_where_there_is_much_to_fuse(id, slow):
+    assert gains(job(*slow, add())) == {id: 10}
+    assert gains(job(*slow, *[add()] * 5)) == {id: 10, "unfused-ops": 0.8}
+    assert gains(job(*slow, *[add()] * 21)) == {"unfused-ops": 10 + 4, id: 10}
 
 
 def test_batch_norm_in_nchw_gains_by_channels_last_and_loses_by_bf16():

@@ -25,6 +25,7 @@ _COMPILED_KERNEL = r"^triton_(poi|red|per)_"
 # Their statistics are of more than fits on the chip, so they stay several kernels, and read their inputs twice.
 _TWO_PASSES = r"(batch|group)_norm"
 _WORTH_A_MENTION = 0.01  # Of the kernel time.
+_LEAST_SHARE_FROM_FUSING = 0.2  # Of all that compiling wins.
 _SHORTEST_KERNEL_MS = 0.002
 _MOST_ASSUMED_SPEEDUP = 4  # Of a chain whose bytes are not known.
 
@@ -49,23 +50,35 @@ def unfused_ops(facts: Facts) -> Claim | None:
             f" {BY_NAMES}. The estimate assumes that a fused chain takes as long as its longest kernel, and at least "
             "a quarter of its time now."
         )
-    after = fused_ms
-    if not work.kernel_matches(_COMPILED_KERNEL).any():
-        for effect, changed_ms in other_effects(facts, work).items():
-            best = after.fillna(changed_ms).mask(changed_ms < after, changed_ms)
-            won_ms = after.fillna(work.ms).sum() - best.fillna(work.ms).sum()
-            if abs(won_ms) > _WORTH_A_MENTION * work.ms.sum():
-                message += f" {effect}, which {'saves' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
-            after = best
+    after, effects = _with_other_effects(facts, work, fused_ms)
     return waste_claim(
         facts,
         work,
         Saving.of(work, after, removed=(rows & ~is_kept) | (after == 0)),
         title="Memory-bound kernels are not fused",
-        message=message,
+        message=message + effects,
         fix=advice.fuse_kernels(facts.job),
         evidence=evidence | operator | {"kernels": float(launches[rows].sum())},
     )
+
+
+def _with_other_effects(facts: Facts, work: Workload, fused_ms: pd.Series[float]) -> tuple[pd.Series[float], str]:
+    """The kernels' times with all else that compiling does, and a sentence on each effect that matters.
+
+    Where those effects dwarf the fusing, they are left to their own findings, which name the real cause.
+    """
+    if work.kernel_matches(_COMPILED_KERNEL).any():
+        return fused_ms, ""
+    after, sentences = fused_ms, ""
+    for effect, changed_ms in other_effects(facts, work).items():
+        best = after.fillna(changed_ms).mask(changed_ms < after, changed_ms)
+        won_ms = after.fillna(work.ms).sum() - best.fillna(work.ms).sum()
+        if abs(won_ms) > _WORTH_A_MENTION * work.ms.sum():
+            sentences += f" {effect}, which {'saves' if won_ms > 0 else 'costs'} {facts.time(abs(won_ms))}."
+        after = best
+    if (work.ms - fused_ms).sum() < _LEAST_SHARE_FROM_FUSING * (work.ms - after).sum():
+        return fused_ms, ""
+    return after, sentences
 
 
 def chain_numbers(work: Workload) -> pd.Series[int]:
