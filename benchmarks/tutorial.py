@@ -1,6 +1,7 @@
 """Record the windows of the tutorial and the README: python -m benchmarks.tutorial FOLDER [VARIANT ...].
 
 Each variant of examples/train_gpt2.py has a process. They start and compile side by side, then take the GPU in turn.
+A turn lasts until the process has ended, so that its summary and its exit don't slow the next one's steps.
 FOLDER gets windows.tar.gz, with a folder for each variant, and figures.txt, which is also printed.
 """
 
@@ -11,7 +12,7 @@ import multiprocessing
 import os
 import shutil
 import tempfile
-from multiprocessing.synchronize import Barrier, Lock
+from multiprocessing.synchronize import Barrier, Event
 from pathlib import Path
 from typing import Any
 
@@ -36,32 +37,23 @@ WARM_UP_LIMIT_S = 180
 
 
 class TakeTurn(pl.Callback):
-    """Holds a job before one of its steps, until all the jobs are warm and the GPU is free."""
+    """Holds a job before one of its steps, until all the jobs are warm and its turn has come."""
 
-    def __init__(self, step: int, all_warm: Barrier, gpu: Lock) -> None:
-        self.step, self.all_warm, self.gpu = step, all_warm, gpu
-        self.has_turn = False
+    def __init__(self, step: int, all_warm: Barrier, turn: Event) -> None:
+        self.step, self.all_warm, self.turn = step, all_warm, turn
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == self.step:
             torch.cuda.empty_cache()
             self.all_warm.wait(WARM_UP_LIMIT_S)
-            self.has_turn = self.gpu.acquire()
-
-    def on_train_end(self, *_: Any) -> None:
-        if self.has_turn:
-            self.has_turn = False
-            self.gpu.release()
-            torch.cuda.empty_cache()
-
-    on_exception = on_train_end
+            self.turn.wait()
 
 
-def record(folder: Path, all_warm: Barrier, gpu: Lock) -> None:
+def record(folder: Path, all_warm: Barrier, turn: Event) -> None:
     fixes = VARIANTS[folder.name]
     folder.mkdir()
     os.chdir(folder)
-    train_gpt2.train(fixes, TakeTurn(2 if "unfused-ops" in fixes else 0, all_warm, gpu))
+    train_gpt2.train(fixes, TakeTurn(2 if "unfused-ops" in fixes else 0, all_warm, turn))
 
 
 def figures(folder: Path) -> str:
@@ -79,13 +71,17 @@ def main() -> None:
 
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     spawn = multiprocessing.get_context("spawn")
-    all_warm, gpu = spawn.Barrier(len(args.variants)), spawn.Lock()
+    all_warm, turns = spawn.Barrier(len(args.variants)), [spawn.Event() for _ in args.variants]
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, name) for name in args.variants]
-        jobs = [spawn.Process(target=record, args=(folder, all_warm, gpu)) for folder in folders]
+        jobs = [
+            spawn.Process(target=record, args=(folder, all_warm, turn))
+            for folder, turn in zip(folders, turns, strict=True)
+        ]
         for job in jobs:
             job.start()
-        for job in jobs:
+        for job, turn in zip(jobs, turns, strict=True):
+            turn.set()
             job.join()
         shutil.make_archive(str(args.folder / "windows"), "gztar", scratch)
         lines = "".join(map(figures, folders))
