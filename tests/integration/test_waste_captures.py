@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import DATA, EXAMPLES
+from support import DATA
 
 from stepsight import compare, summarize
 from stepsight.report.view import verdict
@@ -59,8 +59,15 @@ def test_attention_that_compiling_sent_down_the_math_path_is_found():
     assert "falls back to its math path, once it is compiled" in found.message
 
 
+def test_a_cpu_that_falls_behind_only_while_it_is_recorded_leaves_room_for_a_gain():
+    summary = window("gpt2-slow-cpu")
+    assert summary.steps.slowdown_pct > 30 and summary.unprofiled.gpu_busy_pct > 98
+    won_by_padding_ms = 74.7 - 61.5
+    assert gains(summary)["misaligned-matmul"] == pytest.approx(won_by_padding_ms, rel=0.25)
+
+
 def test_an_overlap_is_no_more_than_either_gain_where_the_cpu_limits_them():
-    summary = summarize(EXAMPLES / "recorded-gpt.pt.trace.json.xz")
+    summary = window("gpt2-slow-cpu")
     message = finding(summary, "unfused-ops").message
     assert "The CPU's speed limits the gain" in message
     overlaps = {id: float(ms) for id, ms in re.findall(r"`([\w-]+)` \(([\d.]+) ms per step\)", message)}

@@ -22,8 +22,8 @@ from stepsight.analysis.steps import Scope
 from stepsight.readers.tables import Capture
 from stepsight.summary import Summary
 
-# The most that tracing was seen to slow the host's share of a step, without operators and with them.
-_HOST_SLOWDOWN, _HOST_SLOWDOWN_WITH_OPERATORS = 1.3, 1.8
+# How much recording slows the CPU's work in a step, without operators and with them. See docs/methods.md.
+_HOST_SLOWDOWN, _HOST_SLOWDOWN_WITH_OPERATORS = 1.5, 1.8
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Losses:
     exposed_copy_pct: float  # The share of pinned copies' time that no kernel hid.
     profiler_ms: float | None  # What was taken out as the profiler's own. None with no baseline.
     unprofiled_ms: float  # The window without it.
-    doubtful_ms: float  # With no baseline, the most idle time that the profiler could have caused. Else 0.
+    doubtful_ms: float  # With no baseline, the idle time that the profiler could have caused. Else 0.
     slack_ms: float  # How much shorter the GPU's work can get before the host is the limit.
     kernel_scale: float
     waits: pd.DataFrame
