@@ -213,6 +213,17 @@ def test_a_hold_too_brief_to_stop_is_not_blamed_on_the_next_line():
     assert finding.evidence["line"] == "just before a.py:9 in f"
 
 
+@pytest.mark.parametrize("prefix", ["", markers.BEFORE_LINE])
+@pytest.mark.parametrize("line", ["precision.py:123 in optimizer_step", "accelerator.py:2861 in backward"])
+def test_a_frameworks_own_calls_of_autograd_and_the_optimizer_are_never_the_slow_line(prefix, line):
+    def body(t):
+        return [kernel(t, t, t + 4, GEMM), sample(prefix + line, t + 7.9, late_ms=3)]
+
+    (finding,) = steps(8, body).findings
+    assert "line" not in finding.evidence
+    assert "Take that work out of the step" not in finding.fix
+
+
 def test_a_servers_handler_is_sampled():
     decorator = profiled(skip=1, count=3, trackers=[])
 

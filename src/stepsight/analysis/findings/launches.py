@@ -18,9 +18,9 @@ from stepsight.summary.formats import as_time
 _MOST_PHASES = 30
 _LEAST_NAMED_SHARE = 0.1  # Of the gain, for lines to be worth a mention.
 _LEAST_RARE_GAP_MS = 20  # A profiler can stall a step for a few milliseconds.
-# Inductor's generated code, and Lightning's calls of autograd and of the optimizer.
+# Inductor's generated code, and the calls of autograd and of the optimizer in Lightning and accelerate.
 _LAUNCHES_KERNELS = re.compile(
-    rf"\b{markers.INDUCTOR_FILE}:|^(module|precision|amp)\.py:\d+ in (backward|optimizer_step)$"
+    rf"\b{markers.INDUCTOR_FILE}:|^(module|precision|amp|accelerator)\.py:\d+ in (backward|optimizer_step)$"
 )
 _SPEED_UP_LINE = (
     "Take that work out of the step: do it once beforehand, do it less often, or hand it to another process. "
@@ -42,7 +42,7 @@ def launch_bound(facts: Facts) -> Claim | None:
         return None
     long = {process: long_gaps(gaps) for process, gaps in losses.gaps.items()}
     in_long = losses.share_in_long_gaps
-    lines = [line for line in idle_lines(facts) if not _LAUNCHES_KERNELS.search(line.text)]
+    lines = [line for line in idle_lines(facts) if not _LAUNCHES_KERNELS.search(line.name)]
     # Slow code after a synchronization is cured by taking out either, so both findings may count that time.
     real_ms = max(losses.starved_ms - (losses.profiler_ms or 0), losses.launch_ms + losses.sync_ms)
     recorded_ms = losses.starved_ms * in_long * sum(line.share for line in lines)
