@@ -75,6 +75,11 @@ def test_an_overlap_is_no_more_than_either_gain_where_the_cpu_limits_them():
     assert overlaps == pytest.approx({id: gains(summary)[id] for id in overlaps}, abs=0.01)
 
 
+@pytest.mark.parametrize("file", ["calls-loop.pt.trace.json.xz", "calls-loop.sqlite.xz"])
+def test_a_handler_with_no_matrix_product_keeps_one_kernel_for_each_call(file):
+    assert "Fused into 1 kernel per call" in finding(summarize(DATA / file), "unfused-ops").message
+
+
 def test_gains_that_overlap_say_so_and_are_won_once():
     summary = window("gpt2.plain")
     assert finding(summary, "misaligned-matmul").evidence["overlaps"] == "unfused-ops"

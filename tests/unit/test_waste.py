@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from traces import GEMM, SGEMM, event, gains, kernel, own, steps
+from traces import ADD, GEMM, SGEMM, call, event, gains, kernel, own, steps
 
 from stepsight import markers
 from stepsight.analysis import findings
@@ -11,7 +11,6 @@ from stepsight.analysis.findings.rule import Rule
 
 H100 = {"deviceProperties": [{"id": 0, "name": "NVIDIA H100 80GB HBM3", "computeMajor": 9, "computeMinor": 0}]}
 BF16, FP32 = "c10::BFloat16", "float"
-ADD = "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>>(int)"
 SOFTMAX = "void (anonymous namespace)::softmax_warp_forward<float, float, float, 11, false, false>(float*)"
 TF32 = "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n_tilesize128x128x32_execute_kernel__5x_cublas"
 MISALIGNED = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_256x128_nn_align1>(int)"
@@ -48,7 +47,7 @@ def job(*operators, around=(), launch_ms=0.01, **facts):
             groups.append([event("cpu_op", name, t + first * launch_ms - 0.001, t + last * launch_ms + 0.006, **args)])
         # The host has done its part, and waits.
         waiting = t + len(operators) * launch_ms
-        return [*groups, [event("cuda_runtime", "cudaStreamSynchronize", waiting, t + length, correlation=next(_ids))]]
+        return [*groups, call("cudaStreamSynchronize", waiting, t + length)]
 
     return steps(length, body, baseline_ms=length, top=H100)
 
@@ -64,6 +63,20 @@ def add(ms=0.2, shape=SQUARE):
 def test_a_chain_needs_one_pass_and_a_lone_kernel_gains_nothing():
     assert gains(job(product(), *[add()] * 5, product())) == {"unfused-ops": 0.8}
     assert gains(job(product(), add(), product(), add())) == {}
+
+
+def test_a_chain_ends_with_its_step():
+    assert gains(job(add())) == {}
+    assert gains(job(add(), product(), add())) == {}
+    summary = job(*[add()] * 5)
+    assert gains(summary) == {"unfused-ops": 0.8}
+    assert "Fused into 1 kernel per step" in summary.findings[0].message
+
+
+def test_precision_does_not_carry_over_from_the_step_before():
+    assert gains(job(add(), product(SGEMM, 20, FP32))) == {"fp32-matmul": 20 - 1.54}
+    softmax = op("aten::_softmax", [[64, 1000]], SOFTMAX, 0.01)
+    assert gains(job(softmax, product(SGEMM, 20, FP32), add(1)))["fp32-matmul"] == 20 - 1.54 + 0.5
 
 
 def test_tensors_of_two_sizes_need_a_kernel_each():
@@ -170,8 +183,8 @@ def test_checkpointing_is_dropped_only_as_far_as_the_memory_allows(headroom_gib,
 def test_compiling_an_older_transformers_model_slows_its_causal_attention(version, gain):
     shapes = [[4, 16, 2048, 64]] * 3
     fused = op("aten::_scaled_dot_product_cudnn_attention", shapes, "cudnn_generated_sdpa_sm90_flash_fprop", 0.16)
-    call = ("aten::scaled_dot_product_attention", 1, 1, {"Input Dims": shapes, "Concrete Inputs": [*[""] * 5, "True"]})
-    summary = job(product(), fused, *[add()] * 5, around=[call], transformers_version=version)
+    sdpa = ("aten::scaled_dot_product_attention", 1, 1, {"Input Dims": shapes, "Concrete Inputs": [*[""] * 5, "True"]})
+    summary = job(product(), fused, *[add()] * 5, around=[sdpa], transformers_version=version)
     assert gains(summary) == {"unfused-ops": gain}
 
 

@@ -45,7 +45,7 @@ def add_model_figures(
     if summary.categories and not facts:
         notes.append("The capture does not record the job's layers, batch size or memory.")
     summary.notes += [note for note in notes if note not in summary.notes]  # --deep concludes twice.
-    return workload_of(work, calls, capture, summary.kernel_rows) if summary.categories else None
+    return workload_of(work, calls, capture, scope, summary.kernel_rows) if summary.categories else None
 
 
 def _drop_flops(summary: Summary, notes: list[str]) -> None:

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from stepsight.analysis.model.calls import OperatorCalls
 from stepsight.analysis.model.categories import MATRIX, category_of_kernel
+from stepsight.analysis.step_times import step_of
+from stepsight.analysis.steps import Scope
 from stepsight.readers.nesting import NONE
 from stepsight.readers.operators import Operator
-from stepsight.readers.tables import Capture
+from stepsight.readers.tables import UNKNOWN, Capture
 from stepsight.summary.figures import Kernel
 
 
@@ -28,6 +30,7 @@ class Workload:
     Attributes:
         rows: One for each kernel, with the columns of `analysis/model/work.py` but these. `ms` is its time, and
             `launches` how many kernels it stands for. `flops` and `elements` are its share of its operator's, or NaN.
+            `step` is the same for the kernels that one step or call launched on one GPU.
         kernels: By name, what the summary knows of each.
         is_ordered: False from Nsight Compute alone, where a row is all the launches of one kernel.
     """
@@ -87,16 +90,31 @@ class Workload:
         return [name for name, ms in main.most_common(most) if ms >= times.sum() / 10]
 
 
-def workload_of(work: pd.DataFrame, calls: OperatorCalls, capture: Capture, kernels: list[Kernel]) -> Workload:
+def workload_of(
+    work: pd.DataFrame, calls: OperatorCalls, capture: Capture, scope: Scope, kernels: list[Kernel]
+) -> Workload:
     """`work` is from `gpu_work`, which gives all of a call's FLOPs to one of its kernels."""
-    ran = capture.kernels[["start", "device"]].loc[work.index]
-    rows = work.iloc[np.lexsort((ran["start"], ran["device"]))].reset_index(drop=True)
+    ran = capture.kernels[["start", "device", "process", "thread", "launched"]].loc[work.index]
+    rows = work.assign(step=_step_numbers(ran, scope))
+    rows = rows.iloc[np.lexsort((ran["start"], ran["device"]))].reset_index(drop=True)
     rows["ms"] = rows.pop("time") / 1e6
     matrix_ms = rows["ms"].where(rows["category"].isin(MATRIX))
     totals = rows[["flops", "elements"]].assign(ms=matrix_ms).groupby(rows["operator"]).transform("sum")
     for amount in ("flops", "elements"):
         rows[amount] = totals[amount].where(totals[amount] > 0) * matrix_ms / totals["ms"]
     return Workload(rows, {kernel.name: kernel for kernel in kernels}, calls.operators, calls.layer_names)
+
+
+def _step_numbers(kernels: pd.DataFrame, scope: Scope) -> pd.Series[int]:
+    """Work that calls share, such as a batching thread's, starts a new step whenever a call ends."""
+    keys = kernels[["process", "device"]]
+    if scope.calls is not None:
+        call = scope.calls.running(kernels["thread"], kernels["launched"])
+        calls_ended = np.searchsorted(np.sort(scope.calls.every["end"]), kernels["launched"])
+        keys = keys.assign(call=call, batch=np.where(call == UNKNOWN, calls_ended, 0))
+    elif scope.step_ranges is not None:
+        keys = keys.assign(step=step_of(kernels, scope.step_ranges, "launched"))
+    return keys.groupby(list(keys.columns)).ngroup()
 
 
 def workload_by_name(kernels: list[Kernel]) -> Workload:
@@ -109,5 +127,7 @@ def workload_by_name(kernels: list[Kernel]) -> Workload:
             "launches": pd.Series([kernel.count for kernel in timed], dtype=float),
             "category": [category_of_kernel(each.name, "", uses_tensor_cores=bool(each.tensor_core)) for each in timed],
         }
-    ).assign(operator=NONE, layer=NONE, calls=0.0, flops=nan, elements=nan, is_backward=False, is_recomputed=False)
+    ).assign(
+        step=0, operator=NONE, layer=NONE, calls=0.0, flops=nan, elements=nan, is_backward=False, is_recomputed=False
+    )
     return Workload(rows, {kernel.name: kernel for kernel in timed}, is_ordered=False)

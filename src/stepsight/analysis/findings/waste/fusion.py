@@ -82,8 +82,10 @@ def _with_other_effects(facts: Facts, work: Workload, fused_ms: pd.Series[float]
 
 
 def chain_numbers(work: Workload) -> pd.Series[int]:
-    """A chain is the kernels between one that the compiler can't fuse, such as a matrix product, and the next."""
-    return work.in_category(*MATRIX, "optimizer", "communication").astype(int).cumsum()
+    """A chain ends with its step or call, or at a kernel that the compiler can't fuse, such as a matrix product."""
+    step = work.rows["step"]
+    place_in_step = work.in_category(*MATRIX, "optimizer", "communication").groupby(step).cumsum()
+    return work.rows.groupby([step, place_in_step]).ngroup()
 
 
 def _fused(facts: Facts, work: Workload, rows: pd.Series[bool]) -> tuple[pd.Series[float], pd.Series[bool]]:

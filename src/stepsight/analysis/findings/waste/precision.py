@@ -76,7 +76,8 @@ def _halved(work: Workload, in_32_bits: pd.Series[bool]) -> pd.Series[bool]:
     """The memory-bound kernels that would move half the bytes, since the products before them give 16 bits."""
     chains = chain_numbers(work)
     stays_fp32 = chains.isin(chains[work.kernel_matches(_STAYS_FP32)])
-    follows_32_bits = in_32_bits.astype(float).where(work.in_category(*MATRIX)).ffill() == 1
+    products_in_32_bits = in_32_bits.astype(float).where(work.in_category(*MATRIX))
+    follows_32_bits = products_in_32_bits.groupby(work.rows["step"]).ffill() == 1
     return work.in_category("elementwise", "layout") & follows_32_bits & ~stays_fp32 & work.is_ordered
 
 
