@@ -14,8 +14,12 @@ from stepsight import StepsightError, compare, summarize
 
 def window(folder, first):
     (trace,) = ranks_in_lock_step(1, even, first=first)
-    Path(folder).mkdir(parents=True)
-    summarize(trace).save(Path(folder))
+    summarize(trace).save(folder)
+
+
+def test_saving_makes_the_folder():
+    window("not/there/yet", 20)
+    assert sorted(os.listdir("not/there/yet")) == ["report.html", "summary.json"]
 
 
 def test_an_out_dir_stands_for_its_latest_window(capsys):
@@ -32,8 +36,7 @@ def test_an_out_dir_stands_for_its_latest_window(capsys):
 
 def test_an_out_dir_whose_window_has_only_its_ranks_summaries():
     for rank, trace in enumerate(ranks_in_lock_step(2, even)):
-        (folder := Path(f"out/window/rank{rank}")).mkdir(parents=True)
-        summarize(trace).save(folder)
+        summarize(trace).save(f"out/window/rank{rank}")
     assert [row.rank for row in summarize("out").ranks.rows] == [0, 1]
     assert compare("out", "out/window").headline.change_ms == 0
 

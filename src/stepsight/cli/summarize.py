@@ -99,9 +99,7 @@ def summarize(
         write_page(summary.to_html(), html)
     if targets:
         with tempfile.TemporaryDirectory(prefix="stepsight-") as scratch:
-            folder = Path(scratch, _window_name(files[0]))
-            folder.mkdir()
-            saved = summary.save(folder)
+            saved = summary.save(Path(scratch, _window_name(files[0])))
 
             def send(tracker: BaseTracker) -> None:
                 tracker.send(summary, saved)

@@ -22,6 +22,7 @@ class Summary(stored.Summary):
     def save(self, folder: str | Path) -> list[Path]:
         """Write the page, then summary.json, whose presence marks a window as finished. Each appears whole."""
         folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, text in ((PAGE_FILE, self.to_html()), (SUMMARY_FILE, self.to_json())):
             partial = folder / f"{name}.partial"
             partial.write_text(text, "utf-8")
