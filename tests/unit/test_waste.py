@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from traces import ADD, GEMM, SGEMM, call, event, gains, kernel, own, steps
+from traces import ADD, ALIGN1, GEMM, SGEMM, call, event, gains, kernel, own, steps
 
 from stepsight import markers
 from stepsight.analysis import findings
@@ -13,7 +13,6 @@ H100 = {"deviceProperties": [{"id": 0, "name": "NVIDIA H100 80GB HBM3", "compute
 BF16, FP32 = "c10::BFloat16", "float"
 SOFTMAX = "void (anonymous namespace)::softmax_warp_forward<float, float, float, 11, false, false>(float*)"
 TF32 = "sm90_xmma_gemm_f32f32_tf32f32_f32_nn_n_tilesize128x128x32_execute_kernel__5x_cublas"
-MISALIGNED = "void cutlass::Kernel2<cutlass_75_tensorop_bf16_s1688gemm_bf16_256x128_nn_align1>(int)"
 TO_NHWC = "void cudnn::engines_precompiled::nchwToNhwcKernel<__nv_bfloat16>(int)"
 CONVOLVE = "sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc_execute_kernel__5x_cudnn"
 FOREACH = "void at::native::multi_tensor_apply_kernel<at::native::{}>(int)"
@@ -143,7 +142,7 @@ def test_channels_last_is_offered_where_it_would_end_the_conversions():
 @pytest.mark.parametrize(
     ("id", "slow"),
     [
-        ("misaligned-matmul", [op("aten::mm", [SQUARE, [8192, 8191]], MISALIGNED, 11.54)]),
+        ("misaligned-matmul", [op("aten::mm", [SQUARE, [8192, 8191]], ALIGN1, 11.54)]),
         ("memory-format", convolution([8, 64, 56, 56], [64, 64, 3, 3]) * 10),
     ],
 )

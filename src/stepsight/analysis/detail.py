@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
 import pandas as pd
 
+from stepsight.analysis.step_times import step_of
 from stepsight.readers.tables import BLOCK, GRID
 
 _SAME_KERNEL = ["process", "name", *GRID, *BLOCK]
@@ -15,10 +15,7 @@ def twins(timed: pd.DataFrame, in_detail: pd.DataFrame, steps: pd.DataFrame) -> 
 
     A step's nth launch of a kernel, with one grid and block, is the detail's nth.
     """
-    step = np.zeros(len(timed), dtype=np.int64)
-    for process, own in timed.groupby("process").indices.items():
-        starts = steps.loc[steps["process"] == process, "start"]
-        step[own] = np.searchsorted(starts, timed["launched"].to_numpy()[own], side="right")
+    step = step_of(timed, steps, "launched")
     pairs = _numbered(timed.assign(step=step), within=["step"]).merge(_numbered(in_detail), on=[*_SAME_KERNEL, "nth"])
     return pairs.set_index("row_x")["row_y"]
 

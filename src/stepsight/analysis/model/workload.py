@@ -94,7 +94,7 @@ def workload_of(
     work: pd.DataFrame, calls: OperatorCalls, capture: Capture, scope: Scope, kernels: list[Kernel]
 ) -> Workload:
     """`work` is from `gpu_work`, which gives all of a call's FLOPs to one of its kernels."""
-    ran = capture.kernels[["start", "device", "process", "thread", "launched"]].loc[work.index]
+    ran = capture.kernels[["start", "device", "process", "launched"]].loc[work.index]
     rows = work.assign(step=_step_numbers(ran, scope))
     rows = rows.iloc[np.lexsort((ran["start"], ran["device"]))].reset_index(drop=True)
     rows["ms"] = rows.pop("time") / 1e6
@@ -109,7 +109,7 @@ def _step_numbers(kernels: pd.DataFrame, scope: Scope) -> pd.Series[int]:
     """Work that calls share, such as a batching thread's, starts a new step whenever a call ends."""
     keys = kernels[["process", "device"]]
     if scope.calls is not None:
-        call = scope.calls.running(kernels["thread"], kernels["launched"])
+        call = scope.counted.kernels["call"].loc[kernels.index]
         calls_ended = np.searchsorted(np.sort(scope.calls.every["end"]), kernels["launched"])
         keys = keys.assign(call=call, batch=np.where(call == UNKNOWN, calls_ended, 0))
     elif scope.step_ranges is not None:

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stepsight import markers
-from stepsight.analysis.intervals import Intervals, covering, intersect, length, overlap, subtract
+from stepsight.analysis.intervals import Intervals, covering, elapsed, intersect, length, overlap, subtract
 from stepsight.analysis.kernel_names import is_communication
 from stepsight.analysis.phases import phase_names
 from stepsight.analysis.ranks.split import without
@@ -104,4 +104,4 @@ def _step_times(scope: Scope, waiting: Intervals | None) -> StepTimes | None:
 
 
 def _between(spans: Intervals, edges: NDArray[np.int64]) -> list[float]:
-    return [ms(overlap(spans, edges[None, at : at + 2])) for at in range(len(edges) - 1)]
+    return [ms(time) for time in np.diff(elapsed(spans, edges))]
