@@ -91,10 +91,7 @@ def start_helper(module: str, *arguments: str, **options: Any) -> subprocess.Pop
     """Run one of stepsight's modules beside the job, at a low priority."""
     command = [sys.executable, "-W", "ignore", "-m", module, *arguments]
     options.setdefault("stdout", subprocess.DEVNULL)
-    helper = start_detached(command, **options)
-    with suppress(AttributeError, OSError):
-        os.setpriority(os.PRIO_PROCESS, helper.pid, 10)
-    return helper
+    return start_detached(command, low_priority=True, **options)
 
 
 def run_tool(*command: str, timeout: float, env: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
