@@ -66,11 +66,18 @@ def test_a_cpu_that_falls_behind_only_while_it_is_recorded_leaves_room_for_a_gai
     assert gains(summary)["misaligned-matmul"] == pytest.approx(won_by_padding_ms, rel=0.25)
 
 
+def test_the_cpu_is_not_named_as_the_limit_for_a_tiny_cut():
+    summary = window("gpt2-compiled")
+    cut = finding(summary, "unfused-optimizer")
+    assert 0 < summary.per_step(cut.evidence["unlimited_ms"] - cut.lost_ms) < 0.2
+    assert "The CPU's speed limits the gain" not in cut.message
+
+
 def test_an_overlap_is_no_more_than_either_gain_where_the_cpu_limits_them():
     summary = window("gpt2-slow-cpu")
     message = finding(summary, "unfused-ops").message
     assert "The CPU's speed limits the gain" in message
-    overlaps = {id: float(ms) for id, ms in re.findall(r"`([\w-]+)` \(([\d.]+) ms per step\)", message)}
+    overlaps = {id: float(ms) for id, ms in re.findall(r"`([\w-]+)` by ([\d.]+) ms per step", message)}
     assert overlaps.keys() == {"misaligned-matmul", "unfused-attention"}
     assert overlaps == pytest.approx({id: gains(summary)[id] for id in overlaps}, abs=0.01)
 

@@ -24,10 +24,11 @@ def limit_to_host_pace(claim: Claim, facts: Facts, least_ms: float) -> None:
     elif claim.gpu_only and facts.losses is not None:
         most_ms = facts.losses.slack_ms
     most_ms = max(most_ms, least_ms * 1.001)
-    if claim.lost_ms > most_ms:
+    if claim.lost_ms > most_ms + least_ms:  # A smaller cut is not worth a sentence.
         claim.message += (
             f" The CPU's speed limits the gain. Once the CPU keeps up, this fix is worth {facts.time(claim.lost_ms)}."
         )
+    if claim.lost_ms > most_ms:
         claim.evidence["unlimited_ms"] = claim.lost_ms
         claim.lost_ms = most_ms
 
@@ -56,8 +57,8 @@ def mention_overlaps(claims: Claims, facts: Facts) -> None:
             shared[one][other] = shared[other][one] = min(both_ms * facts.kernel_scale, gains_ms[one], gains_ms[other])
     for rule, claim in claims:
         if others := shared.get(rule.id):
-            listed = ", ".join(f"{code(id)} ({facts.time(ms)})" for id, ms in others.items())
-            claim.message += f" The gain overlaps with that of {listed}."
+            listed = ", and ".join(f"with that of {code(id)} by {facts.time(ms)}" for id, ms in others.items())
+            claim.message += f" The gain overlaps {listed}."
             claim.evidence["overlaps"] = ", ".join(others)
 
 
