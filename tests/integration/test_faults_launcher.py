@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -33,6 +34,10 @@ def wrapped(name, real, first="", last=""):
     """The variable for a tool with shell commands before and after it."""
     body = f'{first}\n"{real}" "$@"\nstatus=$?\n{last}\nexit $status'
     return {f"STEPSIGHT_{name.upper()}": executable(f"bin/{name}", body)}
+
+
+def python_whose_workers_die():
+    return executable("python", f'case "$*" in *stepsight.session.worker*) kill -9 $$;; esac\nexec {PYTHON} "$@"')
 
 
 def lasting_ncu(stand_in):
@@ -117,10 +122,25 @@ def test_a_stop_that_is_killed_is_repeated_and_a_killed_worker_is_replaced(site,
     job.do("first.error = OSError('down'); window(); assert second.windows == 1")
     assert Path("killed").exists()
     site.remember()
-    dies = executable("python", f'case "$*" in *stepsight.session.worker*) kill -9 $$;; esac\nexec {PYTHON} "$@"')
-    job.do(f"sys.executable = {dies!r}; enter(); leave()")
+    job.do(f"sys.executable = {python_whose_workers_die()!r}; enter(); leave()")
     assert job.end() == STATUS
     assert [(each["steps"]["first"], each["steps"]["count"]) for each in windows()] == [(0, 3), (3, 3)]
+    site.check()
+
+
+@pytest.mark.parametrize("victim", ["worker", "nsys stop"])
+def test_a_report_is_read_only_once_it_is_whole_whoever_is_killed_meanwhile(site, nsys, victim):
+    job = site.start("loop", tool=NSYS)
+    if victim == "worker":
+        job.do(f"sys.executable = {python_whose_workers_die()!r}")
+    job.do("import nvtx; enter(); [nvtx.mark('filler') for _ in range(500_000)]; leave()")
+    wait_for(lambda: list(site.temp.glob("stepsight-*/*.nsys-rep")))
+    (importer,) = site.send(signal.SIGSTOP, lambda words: "--output-file" in words)  # As if the report were huge.
+    if victim == "nsys stop":
+        site.send(signal.SIGKILL, lambda words: is_nsys(words) and "stop" in words)
+    threading.Timer(5, importer.resume).start()
+    assert job.end() == STATUS
+    assert [each["steps"]["count"] for each in windows()] == [3], job.said
     site.check()
 
 

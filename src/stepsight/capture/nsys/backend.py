@@ -23,7 +23,15 @@ START_TIMEOUT_S = 60
 ROOM_MIB = 200  # What nsys asks for. Its recorder crashes the job if the temporary folder's disk fills.
 # Debian's sh, dash, unblocks the job's signals, and `nsys stop` gives up its report at SIGTERM or SIGINT.
 _SHELL = shutil.which("bash") or "/bin/sh"
-_RETRY_IF_KILLED = (_SHELL, "-c", '"$@"; test $? -le 128 || exec "$@"', "sh")  # Or nsys would record on and on.
+# Runs its arguments, `nsys stop --session=NAME`, and ends only once nsys's agent has written the whole report.
+_STOP_SCRIPT = """
+trap '' PIPE  # The worker that reads this output may die.
+"$@"
+if [ $? -gt 128 ]; then  # It was killed, so nsys is still recording or still writing.
+    "$@"
+    while "$1" sessions list | grep -q "Generation.* ${3#--session=}"; do sleep 0.2; done
+fi
+"""
 _SETTLE_S = 0.25  # `nsys start` can return before the recorder inside the job has been switched on.
 
 
@@ -69,7 +77,7 @@ class NsysSession:
         """
         Path(self.folder, "recording").unlink(missing_ok=True)
         writer = start_detached(
-            [*wrapper, *_RETRY_IF_KILLED, self.nsys, "stop", f"--session={self.name}"],
+            [*wrapper, _SHELL, "-c", _STOP_SCRIPT, "sh", self.nsys, "stop", f"--session={self.name}"],
             env=self.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
